@@ -1,0 +1,1 @@
+"""Timings of hf_bis beside plain ways of doing the same work."""

@@ -1,0 +1,1 @@
+"""The `hf-bis` command. Heavy imports stay inside the commands, so that help is instant."""

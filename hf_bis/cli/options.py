@@ -1,0 +1,48 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def together(*options: Decorator) -> Decorator:
+    """Several options as one decorator."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def column_map(pairs: tuple[str, ...] | list[str]) -> dict[str, str]:
+    """`NAME=COLUMN` pairs as a mapping."""
+    if wrong := [pair for pair in pairs if "=" not in pair]:
+        raise click.BadParameter(f"{wrong[0]!r} is not NAME=COLUMN, as in images=picture.", param_hint="--column")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def given(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Remove these options, and return those of them that have a value."""
+    return {name: value for name in names if (value := options.pop(name)) not in (None, {})}
+
+
+READING = ("images", "columns", "config_name", "split", "revision")
+reading_options = together(
+    click.option("--images", metavar="PATH", help="Folder or zip file of the images. By default the data's own."),
+    click.option(
+        "--column",
+        "columns",
+        metavar="NAME=COLUMN",
+        multiple=True,
+        callback=lambda _context, _option, pairs: column_map(pairs),
+        help="Read NAME (question, images, steps, ...) from COLUMN. Repeatable; NAME= means that there is none.",
+    ),
+    click.option("--config", "config_name", metavar="NAME", help="Config of a Hub dataset."),
+    click.option("--split", metavar="NAME", help="Split to read. By default train, where there are splits."),
+    click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub dataset."),
+)

@@ -1,0 +1,1 @@
+"""The Balanced-Information Score, selection strategies and statistics."""

@@ -1,0 +1,199 @@
+"""The rows that a selection draws from: files, a dataset or a stream. Each is read in two passes.
+
+The first pass keeps only a profile, and the second fetches the chosen rows, so no corpus has to fit in memory.
+"""
+
+import os
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from tqdm import tqdm
+
+from hf_bis.curation.add_bis import attach_terms, with_terms
+from hf_bis.curation.formula import Terms
+from hf_bis.curation.profile import Profile, join_profiles, profile_of
+from hf_bis.curation.scoring import table_terms
+from hf_bis.data.corpus import Corpus
+from hf_bis.data.dataset_rows import as_rollouts, numbered, streamed_tables, tables_at, visible_rows
+from hf_bis.data.loading import Roots, cache_path, open_cached, write_arrow
+from hf_bis.data.parallel import run_tasks
+from hf_bis.data.recipe import story_of, tell_story
+from hf_bis.data.rollout_file import FileReport, RolloutFile, with_roots
+from hf_bis.data.schema import SCHEMA
+from hf_bis.data.writers import Part
+from hf_bis.errors import InputError
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+
+SCORED_SCHEMA = pa.schema([*SCHEMA, *((name, pa.float64()) for name in Terms._fields)])
+
+
+class Pool(ABC):
+    """Rows with their profile.
+
+    Attributes:
+        profile: The result of the first pass.
+        origin: Where the rows came from, for the recipe.
+        local_paths: The files that an output must not overwrite.
+        num_proc: How many parts may be read at once.
+    """
+
+    profile: Profile
+    origin: dict[str, Any]
+    local_paths: frozenset[Path] = frozenset()
+    num_proc: int = 1
+
+    @abstractmethod
+    def parts(self, rows: np.ndarray) -> Sequence[Part]:
+        """Functions that yield, between them, the rollout rows at the ascending positions `rows`."""
+
+    def tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
+        """The rollout rows at the ascending positions `rows`."""
+        return (table for part in self.parts(rows) for table in part())
+
+    def records(self, rows: np.ndarray) -> Iterator[dict[str, Any]]:
+        """Those rows as the user's own scoring function gets them."""
+        return (row for table in self.tables(rows) for row in table.to_pylist())
+
+    def dataset(self, rows: np.ndarray, alpha: float, story: dict[str, Any]) -> "Dataset":
+        """Those rows with the BIS columns, as a dataset that is kept on disk."""
+        path = cache_path(self._cache_key(rows, alpha))
+        if not path.is_file():
+            write_arrow(path, SCORED_SCHEMA, scored(partial(self.tables, rows), alpha))
+        return open_cached([path], story)
+
+    def _cache_key(self, rows: np.ndarray, alpha: float) -> str:
+        return uuid.uuid4().hex
+
+
+def scored(part: Part, alpha: float) -> Iterator[pa.Table]:
+    """The part's tables with the BIS columns."""
+    return (with_terms(table, table_terms(table, alpha)) for table in part())
+
+
+def open_pool(rollouts: Any, **load_options: Any) -> Pool:
+    """Make the first pass over a dataset, a stream, or whatever `load_rollouts` takes."""
+    if isinstance(rollouts, str | os.PathLike) or (
+        isinstance(rollouts, list | tuple) and all(isinstance(each, str | os.PathLike) for each in rollouts)
+    ):
+        return FilePool(Corpus(rollouts, **load_options))
+    from datasets import Dataset, IterableDataset
+
+    if load_options:
+        raise TypeError(f"Unexpected argument {next(iter(load_options))!r}; reading options apply only to paths.")
+    if isinstance(rollouts, Dataset):
+        return DatasetPool(rollouts)
+    if isinstance(rollouts, IterableDataset):
+        return StreamPool(rollouts)
+    advice = ' Pick one split, as in rollouts["train"].' if isinstance(rollouts, dict) else ""
+    raise InputError(f"Expected a Dataset, an IterableDataset or a path; got {type(rollouts).__name__}.{advice}")
+
+
+class FilePool(Pool):
+    """Files, read side by side and never converted as a whole."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus, self.local_paths, self.num_proc = corpus, frozenset(corpus.local_paths), corpus.num_proc
+        tasks = [partial(_profile_file, file) for file in corpus.files]
+        results = list(run_tasks(tasks, self.num_proc, "Scoring"))
+        self._reports = [report for _, report in results]
+        self.origin = corpus.origin(self._reports)
+        self.profile = join_profiles([profile for profiles, _ in results for profile in profiles])
+
+    def parts(self, rows: np.ndarray) -> Sequence[Part]:
+        self._corpus.check_unchanged()
+        starts = np.cumsum([0, *(report.rows for report in self._reports)])
+        shares = np.split(rows, np.searchsorted(rows, starts[1:-1]))
+        return [
+            partial(_take_from_file, file, share - start, report, self._corpus.roots(file.file))
+            for file, share, start, report in zip(self._corpus.files, shares, starts, self._reports, strict=False)
+            if len(share)
+        ]
+
+    def _cache_key(self, rows: np.ndarray, alpha: float) -> str:
+        files = [(each, self._corpus.roots(each.file)) for each in self._corpus.files]
+        return repr((files, sorted(self._corpus.stamps().items()), alpha, rows.tobytes()))
+
+
+class DatasetPool(Pool):
+    """A `Dataset`. The kept rows are a view of it, with all its columns."""
+
+    def __init__(self, dataset: "Dataset") -> None:
+        self._dataset, self.origin = dataset, story_of(dataset)
+        self.local_paths = _input_files(self.origin)
+        tables, order = visible_rows(dataset)
+        self.profile = _profile_tables(numbered(tables, order), order)
+
+    def parts(self, rows: np.ndarray) -> Sequence[Part]:
+        def tables() -> Iterator[pa.Table]:
+            for table, numbers in numbered(tables_at(self._dataset, rows)):
+                yield as_rollouts(table, rows[numbers])[0]
+
+        return [tables]
+
+    def records(self, rows: np.ndarray) -> Iterator[dict[str, Any]]:
+        own = (row for table in tables_at(self._dataset, rows) for row in table.to_pylist())
+        return (columns | rollout for columns, rollout in zip(own, super().records(rows), strict=True))
+
+    def dataset(self, rows: np.ndarray, alpha: float, story: dict[str, Any]) -> "Dataset":
+        kept = attach_terms(self._dataset, self.profile.terms(alpha), alpha).select(rows)
+        tell_story(kept.info, story)
+        return kept
+
+
+class StreamPool(Pool):
+    """An `IterableDataset`, which must yield the same rows on each pass."""
+
+    def __init__(self, dataset: "IterableDataset") -> None:
+        self._dataset, self.origin = dataset, story_of(dataset)
+        self.local_paths = _input_files(self.origin)
+        self.profile = _profile_tables(numbered(streamed_tables(dataset)), None)
+
+    def parts(self, rows: np.ndarray) -> Sequence[Part]:
+        def tables() -> Iterator[pa.Table]:
+            found = 0
+            for table, numbers in numbered(streamed_tables(self._dataset)):
+                wanted = rows[found : np.searchsorted(rows, numbers[-1], side="right")]
+                if len(wanted):
+                    rollouts, checked = as_rollouts(table.take(wanted - numbers[0]), wanted)
+                    if not np.array_equal(profile_of(rollouts, checked).text, self.profile.text[wanted]):
+                        break
+                    found += len(wanted)
+                    yield rollouts
+                if found == len(rows):
+                    return
+            raise InputError("The stream gave other rows on its second pass. Select from one that repeats itself.")
+
+        return [tables]
+
+
+def _profile_tables(tables: Iterable[tuple[pa.Table, np.ndarray]], order: np.ndarray | None) -> Profile:
+    profiles = []
+    with tqdm(desc="Scoring", unit=" rollouts", delay=2, leave=False) as bar:
+        for table, numbers in tables:
+            profiles.append(profile_of(*as_rollouts(table, numbers)))
+            bar.update(len(table))
+    if not profiles:
+        raise InputError("The dataset holds no rollouts.")
+    return join_profiles(profiles, order)
+
+
+def _profile_file(file: RolloutFile) -> tuple[list[Profile], FileReport]:
+    report = FileReport()
+    profiles = [profile_of(table, checked) for table, checked in file.read(report)]
+    return [join_profiles(profiles)] if profiles else [], report
+
+
+def _take_from_file(file: RolloutFile, rows: np.ndarray, report: FileReport, roots: Roots) -> Iterator[pa.Table]:
+    return (with_roots(table, *roots) for table in file.take(rows, report))
+
+
+def _input_files(origin: dict[str, Any]) -> frozenset[Path]:
+    return frozenset(map(Path, origin.get("local_files", ())))

@@ -1,0 +1,1 @@
+"""The rollout row, readers and writers, validation and images."""

@@ -1,0 +1,43 @@
+"""Outputs that appear whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from hf_bis.errors import InputError
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def staging_folder(folder: Path) -> Iterator[Path]:
+    """Yield a hidden scratch folder inside `folder`, from which a rename cannot cross file systems."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+        yield Path(scratch)
+
+
+@contextmanager
+def whole_file(path: StrPath) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` when the block ends without an error."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise InputError(f"{path} is not an ordinary file; give the name of a file to write.")
+    with staging_folder(target.parent) as scratch:
+        yield scratch / target.name
+        (scratch / target.name).replace(target)
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """Write UTF-8 text."""
+    with whole_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: StrPath, value: object) -> None:
+    """Write indented JSON. Dataclasses become objects, and NaN and infinities become null."""
+    write_text(path, msgspec.json.format(msgspec.json.encode(value)).decode() + "\n")

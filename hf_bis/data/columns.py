@@ -1,0 +1,75 @@
+"""The names that columns go by, and the user's own names for them."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from hf_bis.errors import InputError
+
+ColumnMap = Mapping[str, str | None]
+
+# The first name that has a value in a row is the one used.
+SHARED_NAMES = {
+    "id": ("id",),
+    "source": ("source",),
+    "question": ("question_orig", "question", "prompt", "problem"),
+    "images": ("images", "image", "image_path", "image_paths", "combined_image_path"),
+    "answer": ("answer", "correct_answer"),
+}
+_SINGULARS = {"image": "images"}
+
+IMAGE_EXTENSION = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"
+_IMAGE_PATH = re.compile(rf"[^\n]{{1,400}}{IMAGE_EXTENSION}", re.IGNORECASE)
+_MAY_NAME_IMAGE = re.compile(rf'{IMAGE_EXTENSION}"|"[^"]*(?:image|img)[^"]*"\s*:'.encode(), re.IGNORECASE)
+
+
+def resolve_names(known: Mapping[str, tuple[str, ...]], columns: ColumnMap | None) -> dict[str, tuple[str, ...]]:
+    """`known` with the user's `columns` in place of the usual names. An empty name means: there is no such column."""
+    chosen = {_SINGULARS.get(name, name): column for name, column in (columns or {}).items()}
+    if unknown := [name for name in chosen if name not in known]:
+        raise InputError(f"--column takes NAME=COLUMN with a NAME among {', '.join(known)}; got {unknown[0]!r}.")
+    names = {name: tuple(each for each in usual if each not in chosen.values()) for name, usual in known.items()}
+    return names | {name: (column,) if column else () for name, column in chosen.items()}
+
+
+def check_mapped_columns(columns: ColumnMap | None, present: Collection[str], where: str) -> None:
+    """Raise if the user named a column that no file has, which would quietly read as empty."""
+    if absent := [column for column in (columns or {}).values() if column and column not in present]:
+        raise InputError(f"{where} has no column {absent[0]!r}. Its columns are: {', '.join(present)}.")
+
+
+def may_name_image(line: bytes) -> bool:
+    """A quick test that spares most text-only lines a second parse."""
+    return _MAY_NAME_IMAGE.search(line) is not None
+
+
+def check_text_only(record: Mapping[str, Any], known: Collection[str]) -> None:
+    """Raise if a record without images has them in a column that is not among the `known` ones.
+
+    Raises:
+        InputError: With the cause, for the caller to add the place.
+    """
+    for column, value in record.items():
+        first = value[0] if isinstance(value, list) and value else value
+        if column in known or not first:
+            continue
+        named = re.search(r"(^|_)(image|img|picture)s?(_?(path|file|name|url|\d+)s?)?$", column, re.IGNORECASE)
+        embedded = isinstance(first, dict) and {"bytes", "path"} & first.keys()
+        if embedded or (isinstance(first, str) and (named or _IMAGE_PATH.fullmatch(first))):
+            raise InputError(
+                f"the column {column!r} seems to hold images. Pass --column images={column} to use it, or "
+                '--column images= to read the rows as text only (columns={"images": ...} in Python).'
+            )
+
+
+def image_entries(value: Any) -> list[dict[str, Any]]:
+    """A column's value (nothing, a path, an embedded image, or a list of them) as a list of `bytes` and `path`."""
+    entries = []
+    for each in value if isinstance(value, list) else [value]:
+        entry = each if isinstance(each, dict) else {"bytes" if isinstance(each, bytes) else "path": each}
+        data, path = entry.get("bytes"), entry.get("path")
+        if not isinstance(data, bytes | None) or not isinstance(path, str | None) or entry.keys() - {"bytes", "path"}:
+            raise ValueError(f"an image is a path or embedded bytes; found {each!r:.40}.")
+        if data or path:
+            entries.append({"bytes": data, "path": path})
+    return entries

@@ -1,0 +1,191 @@
+"""Turns batches of records, in any layout, into tables of rollout rows."""
+
+import json
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hf_bis.data.columns import SHARED_NAMES, ColumnMap, check_text_only, image_entries, may_name_image, resolve_names
+from hf_bis.data.layouts import ROLLOUT_NAMES, detect_layout
+from hf_bis.data.records import RecordBatch, parse_record
+from hf_bis.data.schema import IMAGE, SCHEMA, make_lists, single
+from hf_bis.errors import InputError
+
+_SHARED_TYPES = {"id": Any, "source": Any, "question": str | int | float, "images": Any, "answer": Any}
+_BIS_COLUMNS = {"bis", "bis_p_pos", "bis_mixture", "bis_reliability"}
+
+
+def columns_in(batch: RecordBatch, sample: int = 32) -> list[str]:
+    """The columns of a table, or of the first records that parse."""
+    if isinstance(batch.records, pa.Table):
+        return batch.records.column_names
+    present: dict[str, Any] = {}
+    for record in batch.records[:sample]:
+        with suppress(ValueError):
+            present |= parse_record(record)
+    return list(present)
+
+
+class RolloutDecoder:
+    """Decodes the batches of one file or dataset.
+
+    Args:
+        where: Its name, for messages.
+        present: Its columns.
+        columns: The user's names for columns.
+        stem: The source of rows that name none, and the start of the ids of rows that have none.
+    """
+
+    def __init__(self, where: str, present: Collection[str], columns: ColumnMap | None, stem: str) -> None:
+        self._where, self._stem, self._renamed = where, stem, bool(columns)
+        self._names = resolve_names(ROLLOUT_NAMES, columns)
+        layout = detect_layout(present, self._names)
+        if layout is None:
+            raise InputError(
+                f"{where} is in no known rollout format. Its columns are: {', '.join(present)}. It needs "
+                "steps_with_score, or steps and mc_scores, or completions and labels, or conversations, or input and "
+                "label. Map other names with --column NAME=COLUMN (columns= in Python)."
+            )
+        self._layout = layout
+        self.lacks_question = bool(layout.needs_question and self._names["question"]) and not any(
+            name in present for name in self._names["question"]
+        )
+        types = _SHARED_TYPES | layout.types
+        kinds = {name: kind for column, kind in types.items() for name in self._names[column]}
+        self._fields = {name: f"field_{number}" for number, name in enumerate(kinds)}
+        self._type = msgspec.defstruct(
+            "Record",
+            [(self._fields[name], kind if kind is Any else kind | None, None) for name, kind in kinds.items()],
+            rename={field: name for name, field in self._fields.items()},
+            gc=False,
+        )
+        # The hook keeps a numeric answer as it was written: 1.50, not 1.5.
+        self._decode = msgspec.json.Decoder(self._type, strict=False, float_hook=_WrittenFloat).decode
+
+    def decode(self, batch: RecordBatch, numbers: Sequence[int]) -> tuple[pa.Table, dict[int, str]]:
+        """One row per record, and the cause for each record that could not be read, by its position.
+
+        Args:
+            batch: The records.
+            numbers: Each record's number in its file, from 0.
+        """
+        malformed: dict[int, str] = {}
+        if isinstance(batch.records, pa.Table) and not self._renamed and _is_native(batch.records.schema):
+            columns = {name: single(batch.records[name]) for name in batch.records.column_names}
+        else:
+            columns = self._decode_records(batch, malformed)
+        if "id" not in columns or columns["id"].null_count:
+            made = pc.binary_join_element_wise(self._stem, pa.array(np.asarray(numbers) + 1).cast("string"), "-")
+            columns["id"] = columns["id"].cast("string").fill_null(made) if "id" in columns else made
+        defaults: dict[str, Any] = {"source": self._stem, "question": "", "images": []}
+        arrays = []
+        for field in SCHEMA:
+            array = (
+                columns[field.name].cast(field.type) if field.name in columns else pa.nulls(len(numbers), field.type)
+            )
+            if array.null_count and field.name in defaults:
+                array = array.fill_null(pa.scalar(defaults[field.name], field.type))
+            arrays.append(array)
+        return pa.Table.from_arrays(arrays, schema=SCHEMA), malformed
+
+    def _decode_records(self, batch: RecordBatch, malformed: dict[int, str]) -> dict[str, pa.Array]:
+        records = batch.as_list()
+        try:
+            rows = list(map(self._decode, records))
+        except (ValueError, TypeError, RecursionError):
+            rows = [self._decode_one(record, index, malformed) for index, record in enumerate(records)]
+
+        def values(column: str) -> list[Any]:
+            found: list[Any] = [None] * len(rows)
+            for name in self._names[column]:
+                more = list(map(attrgetter(self._fields[name]), rows))
+                if more.count(None) == len(more):
+                    continue
+                if found.count(None) == len(found):
+                    found = more
+                else:
+                    found = [new if old in (None, "", []) else old for old, new in zip(found, more, strict=True)]
+                if all(found):
+                    break
+            return found
+
+        columns = {name: _texts(values(name)) for name in SHARED_NAMES if name != "images"}
+        columns |= self._layout.build(values, malformed)
+        columns["images"] = _images(values("images"), malformed)
+        if self._names["images"]:
+            for index in np.flatnonzero(np.diff(columns["images"].offsets) == 0).tolist():
+                record = records[index]
+                if index not in malformed and (not isinstance(record, bytes) or may_name_image(record)):
+                    try:
+                        check_text_only(parse_record(record), self._fields)
+                    except InputError as error:
+                        raise InputError(f"{self._where}, {batch.place(index)}: {error}") from None
+        return columns
+
+    def _decode_one(self, record: Any, index: int, malformed: dict[int, str]) -> Any:
+        if isinstance(record, bytes):
+            with suppress(ValueError, RecursionError):
+                return self._decode(record)
+        try:
+            # A NaN outside a score is how pandas writes a missing value.
+            parsed = {name: value for name, value in parse_record(record).items() if value == value}
+            row = msgspec.convert(parsed, self._type, strict=False)
+            msgspec.msgpack.encode(row)
+        except UnicodeEncodeError:
+            malformed[index] = "the text holds half of a surrogate pair, which is not Unicode."
+        except msgspec.ValidationError as error:
+            malformed[index] = f"{str(error).replace('`$.', '`')}."
+        except (ValueError, OverflowError) as error:
+            malformed[index] = str(error)
+        else:
+            return row
+        return self._type()
+
+
+class _WrittenFloat(str):
+    __slots__ = ()
+
+
+def _is_native(schema: pa.Schema) -> bool:
+    """Whether a table is rollout rows already, up to casts, and so needs no trip through Python objects."""
+
+    def fits(field: pa.Field) -> bool:
+        if field.name not in SCHEMA.names:
+            return field.name in _BIS_COLUMNS or ("images" in schema.names and field.name != "question_orig")
+        wanted = SCHEMA.field(field.name).type
+        return field.type == wanted or (field.name in ("id", "answer") and pa.types.is_integer(field.type))
+
+    return {"steps", "mc_scores"} <= {*schema.names} and all(map(fits, schema))
+
+
+def _texts(values: list[Any]) -> pa.Array:
+    if not {*map(type, values)} <= {str, type(None)}:
+        values = [value if isinstance(value, str | None) else as_text(value) for value in values]
+    return pa.array(values, pa.string())
+
+
+def as_text(value: Any) -> str:
+    """An id or an answer as text."""
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def _images(values: list[Any], malformed: dict[int, str]) -> pa.Array:
+    if {*map(type, values)} == {str} and all(values):
+        parts = [pa.nulls(len(values), pa.binary()), pa.array(values, pa.string())]
+        return make_lists(pa.StructArray.from_arrays(parts, fields=list(IMAGE)), np.ones(len(values), np.int64))
+    rows: list[Any] = []
+    for index, value in enumerate(values):
+        try:
+            rows.append([] if value is None else image_entries(value))
+        except ValueError as error:
+            malformed.setdefault(index, str(error))
+            rows.append([])
+    return pa.array(rows, pa.list_(IMAGE))

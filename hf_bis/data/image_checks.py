@@ -1,0 +1,39 @@
+"""Finds missing images before a long job starts."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+
+from hf_bis.data.image_references import split_reference
+from hf_bis.data.image_roots import open_root
+from hf_bis.data.schema import image_parts, list_offsets
+from hf_bis.errors import InputError, MissingFileError
+
+
+def check_exists(path: str) -> None:
+    """Raise unless the image reference or path names a file. The file is not opened."""
+    root, written = split_reference(path)
+    if root:
+        open_root(root).find(written)
+    elif not Path(written).is_file():
+        raise MissingFileError(f"Image {written} does not exist.")
+
+
+def check_rollout_images(tables: Iterable[pa.Table]) -> int:
+    """Raise, naming the rollout, for the first image that is missing. Returns how many images the rows name."""
+    seen: set[str] = set()
+    total = 0
+    for table in tables:
+        data, paths, counts = image_parts(table)
+        total += len(paths)
+        for path in paths.filter(data.is_null()).unique().to_pylist():
+            if path in seen:
+                continue
+            seen.add(path)
+            try:
+                check_exists(path)
+            except InputError as error:
+                row = int(list_offsets(counts).searchsorted(paths.index(path).as_py(), side="right")) - 1
+                raise type(error)(f"Rollout {table['id'][row]} of {table['source'][row]}: {error}") from error
+    return total

@@ -1,0 +1,57 @@
+"""How a loaded row points at an image that it has not opened.
+
+A reference is `hfbis://<root>/<path as the data file wrote it>`. Only `image_roots` turns one into bytes, so
+whoever opens it, `datasets` included, stays inside the root.
+"""
+
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+PROTOCOL = "hfbis"
+REFERENCE_PREFIX = rf"^{PROTOCOL}://[^/]*/"
+ABSOLUTE_PATH = r"^([/\\]|[A-Za-z]:[/\\])"
+
+
+@dataclass(frozen=True)
+class RootSpec:
+    """Where a corpus's images are.
+
+    Attributes:
+        location: A folder, a zip file, or `hf://datasets/<repo>@<commit>`.
+        depth: How many trailing parts of another machine's absolute path must match. 0 refuses such paths.
+    """
+
+    location: str
+    depth: int = 0
+
+    @property
+    def prefix(self) -> str:
+        """What stands before the written path in a reference."""
+        return f"{PROTOCOL}://{self.depth}+{quote(self.location, safe='')}/"
+
+
+# Stands for the root of rows that were merged from corpora with different roots.
+SEVERAL_ROOTS = RootSpec("")
+
+
+def split_reference(path: str) -> tuple[RootSpec | None, str]:
+    """The root and the written path of a reference. An ordinary path has no root."""
+    if not path.startswith(f"{PROTOCOL}://"):
+        return None, path
+    _, _, root, written = path.split("/", 3)
+    depth, _, location = root.partition("+")
+    return RootSpec(unquote(location), int(depth)), written
+
+
+def path_parts(written: str) -> tuple[str, ...]:
+    """The names along a path written on any system."""
+    return tuple(part for part in written.replace("\\", "/").split("/") if part not in ("", "."))
+
+
+def distinguishing_depth(paths: set[str]) -> int:
+    """The fewest trailing parts that tell all of `paths` apart."""
+    parts = {path_parts(path) for path in paths}
+    depth = 1
+    while len({each[-depth:] for each in parts}) < len(parts):
+        depth += 1
+    return depth

@@ -1,0 +1,103 @@
+"""From a path, an embedded image or a PIL image to the RGB picture that a model sees."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, ImageStat
+
+from hf_bis.data.image_references import split_reference
+from hf_bis.data.image_roots import open_root
+from hf_bis.errors import InputError, MissingFileError
+
+ImageInput = Image.Image | str | os.PathLike[str] | Mapping[str, Any]
+
+MAX_PIXELS = 80_000_000
+# Qwen's processor refuses sides in a ratio above 200, and others shrink the short side to nothing.
+_MAX_ASPECT = 50
+
+
+def image_name(image: ImageInput) -> str:
+    """The image as its data file names it, for messages."""
+    path = image.get("path") if isinstance(image, Mapping) else image
+    return split_reference(os.fspath(path))[1] if isinstance(path, str | os.PathLike) else "(embedded)"
+
+
+def read_image_bytes(image: ImageInput) -> bytes:
+    """The stored bytes of an image, undecoded. A PIL image is encoded as PNG."""
+    if isinstance(image, Image.Image):
+        buffer = io.BytesIO()
+        _to_rgb(image).save(buffer, "PNG")
+        return buffer.getvalue()
+    if isinstance(image, Mapping) and image.get("bytes") is not None:
+        return image["bytes"]
+    path = image.get("path") if isinstance(image, Mapping) else image
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"An image is a PIL image or a path; got {type(path).__name__}.")
+    root, written = split_reference(os.fspath(path))
+    if root:
+        return open_root(root).read(written)
+    if not Path(written).is_file():
+        raise MissingFileError(f"Image {written} does not exist.")
+    return Path(written).read_bytes()
+
+
+def open_image(data: bytes, name: str) -> Image.Image:
+    """Read an image's header and check its size, leaving the pixels undecoded."""
+    try:
+        image = Image.open(io.BytesIO(data))
+    except Image.DecompressionBombError as error:
+        raise InputError(f"Image {name} is past the limit of {MAX_PIXELS:,} pixels; scale it down.") from error
+    except OSError as error:
+        raise InputError(f"Image {name} is not a picture in a format that Pillow reads.") from error
+    if image.width * image.height > MAX_PIXELS:
+        raise InputError(
+            f"Image {name} is {image.width} x {image.height}, past the limit of {MAX_PIXELS:,} pixels; scale it down."
+        )
+    return image
+
+
+def load_image(image: ImageInput) -> Image.Image:
+    """Decode an image as a person would see it: upright, in 8-bit RGB, on an opaque background.
+
+    Args:
+        image: A PIL image, a path, or an entry of a rollout's `images`.
+    """
+    name = image_name(image)
+    picture = image if isinstance(image, Image.Image) else open_image(read_image_bytes(image), name)
+    try:
+        picture = _to_rgb(picture)
+    except (OSError, SyntaxError) as error:
+        raise InputError(f"Image {name} is broken: {error}.") from error
+    width, height = picture.size
+    size = (max(width, -(-height // _MAX_ASPECT)), max(height, -(-width // _MAX_ASPECT)))
+    return picture if size == picture.size else ImageOps.pad(picture, size, color="white")
+
+
+def paste_into_grid(images: list[Image.Image], max_columns: int = 3) -> Image.Image:
+    """One picture that holds all of `images`, each centred in a cell of equal size."""
+    columns = min(max_columns, len(images))
+    width, height = max(image.width for image in images), max(image.height for image in images)
+    grid = Image.new("RGB", (columns * width, -(-len(images) // columns) * height), "white")
+    for index, image in enumerate(images):
+        row, column = divmod(index, columns)
+        grid.paste(image, (column * width + (width - image.width) // 2, row * height + (height - image.height) // 2))
+    return grid
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
+        values = np.asarray(image, dtype=np.float32)
+        white = next((top for top in (1, 255, 4095) if values.max() <= top), 65535)
+        image = Image.fromarray(np.round(values.clip(0, white) * (255 / white)).astype(np.uint8))
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    image = image.convert("RGBA")
+    darkest_ink = ImageStat.Stat(image.convert("L"), image.getchannel("A")).extrema[0][0]
+    background = Image.new("RGBA", image.size, "black" if darkest_ink > 240 else "white")
+    return Image.alpha_composite(background, image).convert("RGB")

@@ -1,0 +1,34 @@
+"""Remembers where the images of a subset that this user wrote are.
+
+The record lives in the user's cache, not beside the subset, because a file from someone else must not be able to
+name the folder that its images are read from.
+"""
+
+import os
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from hf_bis.data.atomic import write_json
+from hf_bis.data.image_references import RootSpec
+
+
+def remember_roots(subset: Path, by_source: dict[str, RootSpec]) -> None:
+    """Record each source's image root for the file `subset` as it is now."""
+    write_json(_record(subset), by_source)
+
+
+def recall_roots(subset: Path) -> dict[str, RootSpec]:
+    """Each source's image root, if this user wrote `subset` and it has not changed since."""
+    record = _record(subset)
+    return msgspec.json.decode(record.read_bytes(), type=dict[str, RootSpec]) if record.is_file() else {}
+
+
+def _record(subset: Path) -> Path:
+    # huggingface_hub's rule for its home, without the fifth of a second that importing it takes.
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    stat = subset.stat()
+    # A rename keeps all three, so the subset can move within its file system.
+    key = xxhash.xxh3_128_hexdigest(f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns}".encode())
+    return Path(home).expanduser() / "hf_bis" / "image_roots" / f"{key}.json"

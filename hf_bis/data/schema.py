@@ -1,0 +1,71 @@
+"""The rollout row in Arrow, and access to its list columns without copying."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+if TYPE_CHECKING:
+    from datasets import Features
+
+Column = pa.Array | pa.ChunkedArray
+
+IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),
+        ("source", pa.string()),
+        ("question", pa.string()),
+        ("images", pa.list_(IMAGE)),
+        ("steps", pa.list_(pa.string())),
+        ("mc_scores", pa.list_(pa.float64())),
+        ("mc_samples", pa.list_(pa.int32())),
+        ("answer", pa.string()),
+    ]
+)
+
+
+def features_of(schema: pa.Schema, *, decode_images: bool = False) -> "Features":
+    """The `datasets` features of a table. Images stay undecoded by default, because `filter` would open them all."""
+    from datasets import Features, Image, List
+
+    features = Features.from_arrow_schema(schema.remove_metadata())
+    if "images" in features:
+        features["images"] = List(Image(decode=decode_images))
+    return features
+
+
+def single(column: Column) -> pa.Array:
+    """A column as one array, copied only if it is in several chunks."""
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def list_lengths(column: Column) -> np.ndarray:
+    """The length of each list; 0 for a null."""
+    lengths = pc.list_value_length(column)
+    return np.asarray(lengths.fill_null(0) if lengths.null_count else lengths)
+
+
+def list_offsets(lengths: np.ndarray) -> np.ndarray:
+    """Where each list starts among the flattened values, and where the last one ends."""
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+
+
+def make_lists(values: Column, lengths: np.ndarray) -> pa.ListArray:
+    """Cut flat `values` into lists."""
+    return pa.ListArray.from_arrays(pa.array(list_offsets(lengths), pa.int32()), single(values))
+
+
+def image_parts(table: pa.Table) -> tuple[pa.Array, pa.Array, np.ndarray]:
+    """The flattened embedded bytes and paths of a table's images, and how many images each row has."""
+    data, paths = single(table["images"]).flatten().flatten()
+    return data, paths, list_lengths(table["images"])
+
+
+def with_images(table: pa.Table, data: pa.Array, paths: pa.Array, counts: np.ndarray) -> pa.Table:
+    """The table with its images replaced: the reverse of `image_parts`."""
+    images = make_lists(pa.StructArray.from_arrays([data, paths], fields=list(IMAGE)), counts)
+    return table.set_column(table.schema.get_field_index("images"), "images", images)

@@ -1,0 +1,197 @@
+"""Writes tables of rollout rows as our own rows, as the authors' mmprm records, or as stepwise records."""
+
+import gzip
+import shutil
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from hf_bis.data.atomic import whole_file
+from hf_bis.data.files import DataFile
+from hf_bis.data.image_references import PROTOCOL, SEVERAL_ROOTS, RootSpec, split_reference
+from hf_bis.data.loading import regroup
+from hf_bis.data.parallel import run_tasks
+from hf_bis.data.recipe import FORMAT_VERSION
+from hf_bis.data.rollout_file import without_roots
+from hf_bis.data.schema import image_parts, list_lengths, make_lists, single
+from hf_bis.data.text_layouts import MMPRM_MARKER, MMPRM_PROCESS, MMPRM_QUESTION
+from hf_bis.errors import InputError, check_choice
+
+Format = Literal["hf-bis", "mmprm", "stepwise"]
+Labels = Literal["hard", "soft"]
+Part = Callable[[], Iterable[pa.Table]]
+
+FORMATS = ("hf-bis", "mmprm", "stepwise")
+ROW_GROUP_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file to write and its format. Its suffix chooses between Parquet and JSON Lines."""
+
+    path: Path
+    format: Format = "hf-bis"
+    labels: Labels = "hard"
+    label_threshold: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, FORMATS)
+        check_choice("labels", self.labels, ("hard", "soft"))
+        if not 0 <= self.label_threshold < 1:
+            raise InputError(f"label_threshold is {self.label_threshold}; it must be at least 0 and below 1.")
+        if self.path.is_dir():
+            raise InputError(f"The output {self.path} is a folder; name a file, such as {self.path / 'subset.jsonl'}.")
+        if self.path.suffix.lower() not in ("", ".parquet", ".jsonl", ".ndjson", ".json", ".gz"):
+            raise InputError(f"The output {self.path} must end in .parquet, .jsonl or .jsonl.gz.")
+        if self.format == "mmprm" and self.is_parquet:
+            raise InputError("The mmprm format is JSON Lines; give an output that ends in .jsonl.")
+        if self.format == "stepwise" and self.labels == "soft":
+            raise InputError("The stepwise format holds hard labels only.")
+
+    @property
+    def is_parquet(self) -> bool:
+        """Whether the file is Parquet."""
+        return self.path.suffix.lower() == ".parquet" or (not self.path.suffix and self.format == "hf-bis")
+
+
+def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outdated: Path) -> dict[str, RootSpec]:
+    """Write the tables of each part, in order. Parts are converted side by side, each into a file of its own.
+
+    Args:
+        parts: The rows.
+        output: Where and how to write them.
+        num_proc: How many parts to convert at once.
+        outdated: A file that describes the old output, removed just before the new one takes its place.
+
+    Returns:
+        The image root of each source, by the name under which the output's rows will load.
+    """
+    roots: dict[str, RootSpec] = {}
+    with whole_file(output.path) as target:
+        pieces = [target.with_name(f"{target.name}.{number}") for number in range(len(parts))]
+        tasks = [partial(_write_part, part, output, piece) for part, piece in zip(parts, pieces, strict=True)]
+        defused = 0
+
+        def finished() -> Iterator[Path]:
+            nonlocal defused
+            for (count, found), piece in zip(run_tasks(tasks, num_proc, "Writing"), pieces, strict=True):
+                defused += count
+                for source, root in found:
+                    name = DataFile(output.path.name, "", "").stem if output.format == "mmprm" else source
+                    # Paths are written without their root, so under two roots either could be the wrong picture.
+                    roots[name] = root if roots.get(name, root) == root else SEVERAL_ROOTS
+                if piece.stat().st_size:
+                    yield piece
+                piece.unlink()
+
+        if output.is_parquet:
+            write_parquet(target, (pa.table(batch) for piece in finished() for batch in pa.ipc.open_stream(str(piece))))
+        else:
+            with (gzip.open if target.suffix == ".gz" else open)(target, "wb") as joined:
+                for piece in finished():
+                    with piece.open("rb") as stream:
+                        shutil.copyfileobj(stream, joined, 1 << 20)
+        outdated.unlink(missing_ok=True)
+    if defused:
+        warnings.warn(
+            f"{defused:,} texts held {MMPRM_MARKER}, which the mmprm format cannot escape; it is written as < prm>.",
+            stacklevel=2,
+        )
+    return roots
+
+
+def write_parquet(path: Path, tables: Iterable[pa.Table], metadata: dict[Any, Any] | None = None) -> None:
+    """Write tables as one Parquet file that states its format version."""
+    import pyarrow.parquet as pq
+
+    groups = regroup(tables, ROW_GROUP_BYTES)
+    first = next(groups)
+    schema = first.schema.with_metadata({**(metadata or {}), "hf_bis_format_version": str(FORMAT_VERSION)})
+    with pq.ParquetWriter(path, schema, use_dictionary=["source"], write_statistics=False) as writer:
+        writer.write_table(first)
+        for group in groups:
+            writer.write_table(group)
+
+
+def _write_part(part: Part, output: Output, path: Path) -> tuple[int, set[tuple[str, RootSpec]]]:
+    defused, arrow, roots = 0, None, set()
+    with path.open("wb") as stream:
+        for rooted in part():
+            roots |= _roots_in(rooted)
+            table = without_roots(rooted)
+            if not output.is_parquet:
+                table = table.set_column(table.column_names.index("images"), "images", _image_paths(table, output.path))
+            if output.format == "mmprm":
+                records, count = _mmprm_records(table, output)
+                stream.write(msgspec.json.Encoder().encode_lines(records))
+                defused += count
+                continue
+            table = _stepwise(table, output) if output.format == "stepwise" else table
+            if output.is_parquet:
+                arrow = arrow or pa.ipc.new_stream(stream, table.schema)
+                arrow.write_table(table)
+            else:
+                stream.write(msgspec.json.Encoder().encode_lines(table.to_pylist()))
+        if arrow:
+            arrow.close()
+    return defused, roots
+
+
+def _roots_in(table: pa.Table) -> set[tuple[str, RootSpec]]:
+    _, paths, counts = image_parts(table)
+    sources = single(table["source"]).take(np.repeat(np.arange(len(table)), counts))
+    pairs = zip(sources.to_pylist(), paths.fill_null("").to_pylist(), strict=True)
+    prefixes = {(source, path[: path.find("/", len(PROTOCOL) + 3) + 1]) for source, path in pairs}
+    return {(source, root) for source, prefix in prefixes if (root := split_reference(prefix)[0])}
+
+
+def _image_paths(table: pa.Table, output: Path) -> pa.Array:
+    """Each row's image paths. JSON cannot hold embedded images, so those become files beside the output."""
+    data, paths, counts = image_parts(table)
+    if data.null_count < len(data):
+        names = paths.to_pylist()
+        for index, content in enumerate(data.to_pylist()):
+            if content is not None:
+                suffix = Path(names[index] or "").suffix
+                name = xxhash.xxh3_128_hexdigest(content) + (suffix if suffix[1:].isalnum() else "")
+                names[index] = f"{output.name}.images/{name}"
+                with whole_file(output.parent / names[index]) as file:
+                    file.write_bytes(content)
+        paths = pa.array(names, pa.string())
+    return make_lists(paths, counts)
+
+
+def _labels(table: pa.Table, output: Output) -> pa.ListArray:
+    scores = pc.list_flatten(table["mc_scores"])
+    labels = scores if output.labels == "soft" else pc.greater(scores, output.label_threshold)
+    return make_lists(labels, list_lengths(table["mc_scores"]))
+
+
+def _stepwise(table: pa.Table, output: Output) -> pa.Table:
+    columns = {"prompt": table["question"], "completions": table["steps"], "labels": _labels(table, output)}
+    return pa.table(columns | {"images": table["images"], "source": table["source"]})
+
+
+def _mmprm_records(table: pa.Table, output: Output) -> tuple[list[dict[str, Any]], int]:
+    labels = _labels(table, output).cast(pa.list_(pa.float64())).to_pylist()
+    columns = (single(table[name]).to_pylist() for name in ("images", "question", "steps"))
+    records, defused, separator = [], 0, f"{MMPRM_MARKER}\n\n"
+    for images, question, steps, scores in zip(*columns, labels, strict=True):
+        text = f"{MMPRM_QUESTION}{question.strip()}{MMPRM_PROCESS}{separator.join(map(str.strip, steps))}{MMPRM_MARKER}"
+        if text.count(MMPRM_MARKER) != len(steps):
+            defused += sum(MMPRM_MARKER in each for each in (question, *steps))
+            question, *steps = (each.strip().replace(MMPRM_MARKER, "< prm>") for each in (question, *steps))
+            text = f"{MMPRM_QUESTION}{question}{MMPRM_PROCESS}{separator.join(steps)}{MMPRM_MARKER}"
+        turns = ({"from": "human", "value": text}, {"from": "gpt", "value": scores})
+        image = images[0] if len(images) == 1 else images
+        records.append({"image": image, "conversations": turns} if images else {"conversations": turns})
+    return records, defused

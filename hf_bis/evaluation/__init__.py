@@ -1,0 +1,1 @@
+"""Step metrics, thresholds, intervals and saved scores. Needs no torch."""

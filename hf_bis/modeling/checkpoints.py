@@ -1,0 +1,93 @@
+"""A checkpoint on disk: a stock backbone or an adapter, its processor, and the PRM settings."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
+from peft import PeftConfig, PeftModel
+from torch import nn
+from transformers import PreTrainedModel
+
+from hf_bis.data.atomic import staging_folder, write_json
+from hf_bis.errors import MissingFileError
+from hf_bis.hub.models import is_weights_file
+from hf_bis.modeling.backbones import hub_arguments, load_backbone, load_processor, make_room_for_marker
+from hf_bis.modeling.encoder import Processor
+from hf_bis.modeling.settings import SETTINGS_FILE, PRMSettings, read_settings
+
+ADAPTER_FILE = "adapter_config.json"
+
+
+def save_checkpoint(
+    folder: Path,
+    backbone: PreTrainedModel | PeftModel,
+    processor: Processor,
+    settings: PRMSettings,
+    *,
+    state_dict: dict[str, Any] | None = None,
+    for_resuming: bool = False,
+) -> None:
+    """Write a checkpoint. The settings go last, so `from_pretrained` refuses a folder that is not whole.
+
+    Args:
+        folder: Where to write. Weights of an earlier model there are replaced; other files stay.
+        backbone: The model. Of a `PeftModel` only the adapter is written.
+        processor: Its processor.
+        settings: Its settings.
+        state_dict: The weights, if the model holds only a shard of them.
+        for_resuming: Keep the names that weights have in memory. `Trainer` silently restores nothing from the names
+            under which Qwen2.5-VL and InternVL are published.
+    """
+    with staging_folder(folder) as scratch:
+        if isinstance(backbone, PeftModel):
+            backbone.save_pretrained(scratch, state_dict=state_dict, save_embedding_layers=False)
+            (scratch / "README.md").unlink(missing_ok=True)
+        else:
+            backbone.save_pretrained(scratch, state_dict=state_dict, save_original_format=not for_resuming)
+        processor.save_pretrained(scratch)
+        (folder / SETTINGS_FILE).unlink(missing_ok=True)
+        for stale in [path for path in folder.iterdir() if is_weights_file(path.name)]:
+            stale.unlink()
+        for path in [path for path in scratch.rglob("*") if path.is_file()]:
+            target = folder / path.relative_to(scratch)
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
+    write_json(folder / SETTINGS_FILE, settings)
+
+
+def find_settings(name: str, hub: dict[str, Any]) -> PRMSettings | None:
+    """The settings stored in a folder or a Hub repo, if there are any."""
+    path = _find(name, SETTINGS_FILE, hub)
+    return read_settings(path) if path else None
+
+
+def load_checkpoint(name: str, settings: PRMSettings, **model_kwargs: Any) -> tuple[nn.Module, Processor]:
+    """Load the weights and the processor from a folder or the Hub."""
+    hub = hub_arguments(model_kwargs)
+    if _find(name, ADAPTER_FILE, hub) is None:
+        backbone = load_backbone(name, **model_kwargs)
+    else:
+        adapter = PeftConfig.from_pretrained(name, **hub)
+        base_kwargs = {**model_kwargs, "revision": adapter.revision, "subfolder": ""}
+        base = load_backbone(adapter.base_model_name_or_path, **base_kwargs)
+        make_room_for_marker(base, settings.marker_id)
+        backbone = PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
+    return backbone.eval(), load_processor(name, backbone.config, **hub)
+
+
+def _find(name: str, filename: str, hub: dict[str, Any]) -> Path | None:
+    if Path(name).is_dir():
+        path = Path(name, hub.get("subfolder") or "", filename)
+        return path if path.is_file() else None
+    try:
+        return Path(hf_hub_download(name, filename, **hub))
+    except HFValidationError as error:
+        raise MissingFileError(f"{name} is neither a folder nor a Hub id.") from error
+    except RemoteEntryNotFoundError:
+        return None
+    except FileNotFoundError:
+        # Offline, a file that is not in the cache cannot be told from one that does not exist.
+        if filename == SETTINGS_FILE:
+            raise
+        return None

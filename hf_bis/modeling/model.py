@@ -1,0 +1,266 @@
+"""`ProcessRewardModel`: a thin facade over a stock backbone and its processor."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from huggingface_hub import CommitInfo
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import PreTrainedModel
+
+from hf_bis.data.atomic import StrPath
+from hf_bis.data.images import ImageInput
+from hf_bis.data.problems import Problem
+from hf_bis.data.steps import Candidate
+from hf_bis.errors import InputError, check_choice
+from hf_bis.hub.models import push_model_folder
+from hf_bis.modeling import backbones
+from hf_bis.modeling.attention import Kernel
+from hf_bis.modeling.checkpoints import find_settings, load_checkpoint, save_checkpoint
+from hf_bis.modeling.encoder import Processor, PromptEncoder
+from hf_bis.modeling.families import packing_family, vision_tower
+from hf_bis.modeling.forward import StepForward
+from hf_bis.modeling.inference import OnOverflow, run_problems
+from hf_bis.modeling.score_column import ScoreColumn
+from hf_bis.modeling.settings import SETTINGS_FILE, PRMSettings
+from hf_bis.ranking.ranking import Ranking, rank_scores
+from hf_bis.ranking.rules import RULES, Rule
+
+
+class ProcessRewardModel:
+    """Scores each step of a solution with the probability that it is right.
+
+    Args:
+        backbone: A transformers image-text or text-only language model, with or without an adapter.
+        processor: Its processor or tokenizer.
+        settings: The stored settings. Without them, the step marker is added to the backbone and the processor.
+        attention: `portable`; `varlen`, one CUDA kernel call per layer in 16-bit precision; or `plain`, padded
+            batches that share nothing. A backbone on which sharing is not exact always takes `plain`.
+    """
+
+    def __init__(
+        self,
+        backbone: PreTrainedModel | PeftModel,
+        processor: Processor,
+        settings: PRMSettings | None = None,
+        *,
+        attention: str = "portable",
+    ) -> None:
+        check_choice("attention", attention, ("portable", "varlen", "plain"))
+        if attention == "varlen" and not torch.cuda.is_available():
+            raise InputError('attention="varlen" needs a CUDA device; leave it out to use the portable attention.')
+        self.backbone = backbone
+        self.processor = processor
+        stock = backbone.get_base_model() if isinstance(backbone, PeftModel) else backbone
+        self.settings = settings or backbones.add_marker(stock, processor)
+        self.encoder = PromptEncoder(processor, self.settings)
+        family = None if attention == "plain" else packing_family(stock.config)
+        kernel: Kernel = "varlen" if attention == "varlen" else "portable"
+        self.step_forward = StepForward(stock, self.settings, family, kernel)
+
+    @classmethod
+    def from_backbone(
+        cls,
+        name: StrPath,
+        *,
+        processor_kwargs: dict[str, Any] | None = None,
+        max_length: int | None = None,
+        attention: str = "portable",
+        **model_kwargs: Any,
+    ) -> Self:
+        """Start a reward model from a pretrained backbone, to be trained.
+
+        Args:
+            name: A Hub id or a folder.
+            processor_kwargs: Settings of the processor, such as the number of image tiles. They are saved.
+            max_length: The most tokens in a rollout. By default 8,192, or the backbone's context if that is shorter.
+            attention: See the class.
+            **model_kwargs: Passed to transformers: `dtype`, `device_map`, `revision`, `token` and so on. The default
+                dtype is bfloat16 with a GPU and float32 without.
+        """
+        name = str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
+        backbone = backbones.load_backbone(name, **model_kwargs)
+        processor_kwargs = {**backbones.hub_arguments(model_kwargs), **(processor_kwargs or {})}
+        processor = backbones.load_processor(name, backbone.config, **processor_kwargs)
+        model = cls(backbone, processor, attention=attention)
+        model.settings.max_length = max_length or model.settings.max_length
+        if backbones.is_authors_checkpoint(name, backbones.hub_arguments(model_kwargs)):
+            model.settings.images_in = "assistant"
+        if not Path(name).is_dir():
+            model.settings.training = {"base_model": name, "base_revision": model_kwargs.get("revision")}
+        return model
+
+    @classmethod
+    def from_pretrained(
+        cls, name: StrPath, *, max_length: int | None = None, attention: str = "portable", **model_kwargs: Any
+    ) -> Self:
+        """Load a trained reward model or adapter, on a GPU if there is one.
+
+        Args:
+            name: A Hub id or a folder.
+            max_length: Overrides the stored limit on the tokens in a rollout.
+            attention: See the class.
+            **model_kwargs: As for `from_backbone`.
+        """
+        if torch.cuda.is_available():
+            model_kwargs.setdefault("device_map", backbones.default_device())
+        name, hub = os.fspath(name), backbones.hub_arguments(model_kwargs)
+        settings = find_settings(name, hub)
+        if settings is None and backbones.is_authors_checkpoint(name, hub):
+            return cls.from_backbone(name, max_length=max_length, attention=attention, **model_kwargs)
+        if settings is None:
+            raise InputError(
+                f"{name} has no {SETTINGS_FILE}, so it is not a whole process reward model and its scores would mean "
+                f"nothing. To start training from it, use ProcessRewardModel.from_backbone({name!r})."
+            )
+        backbone, processor = load_checkpoint(name, settings, **model_kwargs)
+        settings.max_length = max_length or settings.max_length
+        return cls(backbone, processor, settings, attention=attention)
+
+    def score(
+        self,
+        question: str,
+        candidates: Sequence[Candidate],
+        *,
+        images: Sequence[ImageInput] | None = None,
+        on_overflow: OnOverflow = "error",
+        token_budget: int | None = None,
+    ) -> list[list[float]]:
+        """Score every step of every candidate.
+
+        Args:
+            question: The problem's text.
+            candidates: Solutions, each a list of steps or a string that is split at blank lines.
+            images: The problem's images, as PIL images or paths.
+            on_overflow: For a candidate past the length limit, raise (`error`) or score the excess steps `nan`.
+            token_budget: The most tokens in one forward pass, which bounds memory. It does not change the scores.
+
+        Returns:
+            For each candidate, one probability per step.
+        """
+        problem = Problem(question, candidates, images or ())
+        (scores,) = self.score_many([problem], on_overflow=on_overflow, token_budget=token_budget)
+        return scores
+
+    def score_many(
+        self, problems: Iterable[Problem], *, on_overflow: OnOverflow = "error", token_budget: int | None = None
+    ) -> Iterator[list[list[float]]]:
+        """Yield `score`'s result for each problem, in order. Small problems share a forward pass."""
+        for outputs in self._run(problems, [self.settings.yes_id, self.settings.no_id], on_overflow, token_budget):
+            yield [torch.from_numpy(logits).double().softmax(dim=1)[:, 0].tolist() for logits in outputs]
+
+    def rank(
+        self,
+        question: str,
+        candidates: Sequence[Candidate],
+        *,
+        images: Sequence[ImageInput] | None = None,
+        rule: Rule = "mean",
+        top_k: int | None = None,
+        **score_kwargs: Any,
+    ) -> Ranking:
+        """The `top_k` candidates (all by default), best first by `rule`. The other arguments are those of `score`."""
+        (ranking,) = self.rank_many([Problem(question, candidates, images or ())], rule=rule, **score_kwargs)
+        return Ranking(ranking[:top_k])
+
+    def rank_many(self, problems: Iterable[Problem], *, rule: Rule = "mean", **score_kwargs: Any) -> list[Ranking]:
+        """One ranking for each problem, in order."""
+        check_choice("rule", rule, tuple(RULES))
+        problems = list(problems)
+        return [
+            rank_scores(scores, problem.steps, rule=rule, threshold=self.settings.threshold)
+            for problem, scores in zip(problems, self.score_many(problems, **score_kwargs), strict=True)
+        ]
+
+    def hidden_states(self, problems: Iterable[Problem]) -> Iterator[list[np.ndarray]]:
+        """Yield for each problem one array of shape (steps, hidden size) per candidate; NaN past the length limit."""
+        return self._run(problems, None, "nan", None)
+
+    @property
+    def add_scores(self) -> ScoreColumn:
+        """A function for `dataset.map` that adds the column `step_scores`."""
+        return ScoreColumn(self)
+
+    def add_lora(self, rank: int = 16, *, alpha: int | None = None, dropout: float = 0.0) -> Self:
+        """Freeze the backbone and add a LoRA adapter to the language model, the projector and the marker's embedding.
+
+        Args:
+            rank: The adapter's rank.
+            alpha: Its scale; twice the rank by default.
+            dropout: Dropout on its input.
+        """
+        if isinstance(self.backbone, PeftModel):
+            raise InputError("This model already has an adapter; call merge_lora() first.")
+        skipped = {module for part in vision_tower(self.backbone) for module in part.modules()}
+        skipped.add(self.backbone.get_output_embeddings())
+        config = LoraConfig(
+            r=rank,
+            lora_alpha=alpha or 2 * rank,
+            lora_dropout=dropout,
+            target_modules=[
+                name
+                for name, module in self.backbone.named_modules()
+                if isinstance(module, nn.Linear) and module not in skipped
+            ],
+            trainable_token_indices=[self.settings.marker_id],
+        )
+        self.backbone = get_peft_model(self.backbone, config, revision=self.settings.training.get("base_revision"))
+        return self
+
+    def merge_lora(self) -> Self:
+        """Fold the adapter into the backbone, so that the model saves as a full stock checkpoint."""
+        if not isinstance(self.backbone, PeftModel):
+            raise InputError("This model has no adapter to merge.")
+        self.backbone = self.backbone.merge_and_unload().requires_grad_(True)
+        # The merged weights exist nowhere else, so a later adapter has no stored base to point at.
+        self.backbone.name_or_path = ""
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move or cast the backbone, like `torch.nn.Module.to`."""
+        self.backbone.to(*args, **kwargs)
+        return self
+
+    def save_pretrained(self, save_directory: StrPath) -> None:
+        """Write the backbone or its adapter, the processor and the settings. Stock transformers loads the folder."""
+        if isinstance(self.backbone, PeftModel) and not self.backbone.active_peft_config.base_model_name_or_path:
+            raise InputError("This adapter's base model is not stored anywhere; call merge_lora() before saving.")
+        save_checkpoint(Path(save_directory), self.backbone, self.processor, self.settings)
+
+    def push_to_hub(self, repo_id: str, **push_kwargs: Any) -> CommitInfo:
+        """Upload the model and its card in one commit. A new repo is private unless `private=False`.
+
+        Args:
+            repo_id: The model repo, such as `me/mprm`.
+            **push_kwargs: `private`, `token`, `revision` and `commit_message`.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            return push_model_folder(Path(folder), repo_id, **push_kwargs)
+
+    def _run(
+        self, problems: Iterable[Problem], head_rows: list[int] | None, on_overflow: OnOverflow, budget: int | None
+    ) -> Iterator[list[np.ndarray]]:
+        return run_problems(
+            self.backbone,
+            self.encoder,
+            self.step_forward,
+            problems,
+            head_rows=head_rows,
+            token_budget=budget or default_token_budget(self.backbone.device),
+            on_overflow=on_overflow,
+        )
+
+    def __repr__(self) -> str:
+        path = "shared prefix" if self.step_forward.family else "plain"
+        return f"ProcessRewardModel({self.backbone.config.model_type}, {self.backbone.device}, {path})"
+
+
+def default_token_budget(device: torch.device) -> int:
+    """Tokens per forward pass: enough to fill a GPU, or few enough for a CPU's cache."""
+    return 2048 if device.type == "cpu" else 16384

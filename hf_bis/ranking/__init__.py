@@ -1,0 +1,1 @@
+"""From step scores to a choice among candidates. Needs no torch."""

@@ -1,0 +1,103 @@
+"""Best-of-N: candidates in order of their scores."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Protocol
+
+from hf_bis.data.images import ImageInput
+from hf_bis.data.steps import Candidate, split_steps
+from hf_bis.errors import InputError
+from hf_bis.ranking.rules import Rule, candidate_score
+from hf_bis.text_table import printable
+
+
+class StepScorer(Protocol):
+    """Anything that gives each step of each candidate a probability of being right."""
+
+    def score(
+        self, question: str, candidates: Sequence[Candidate], *, images: Sequence[ImageInput] | None = None
+    ) -> list[list[float]]:
+        """One list of step scores per candidate."""
+
+
+@dataclass(frozen=True)
+class RankedCandidate:
+    """One candidate's place in a ranking.
+
+    Attributes:
+        index: Its position among the candidates that were given.
+        score: Its step scores combined by the ranking's rule.
+        step_scores: One probability per step.
+        steps: The steps' text, or nothing if only scores were given.
+        first_doubtful: The index of the first step that scores below the threshold, if there is one.
+    """
+
+    index: int
+    score: float
+    step_scores: list[float]
+    steps: list[str]
+    first_doubtful: int | None
+
+    def __str__(self) -> str:
+        lines = [f"candidate {self.index}: {self.score:.3f}"]
+        for score, text, doubtful in self._rows():
+            text = textwrap.shorten(printable(text), 100, placeholder="...")
+            lines.append(f"  {score:.2f}  {text}{'  <- first doubtful step' if doubtful else ''}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f'<tr><td>{score:.2f}</td><td style="text-align:left;white-space:pre-wrap">{escape(text)}</td>'
+            f"<td>{'<mark>first doubtful step</mark>' if doubtful else ''}</td></tr>"
+            for score, text, doubtful in self._rows()
+        )
+        return f"<table><caption>candidate {self.index}: {self.score:.3f}</caption>{rows}</table>"
+
+    def _rows(self) -> list[tuple[float, str, bool]]:
+        texts = self.steps or [f"step {number + 1}" for number in range(len(self.step_scores))]
+        return [(score, texts[step], step == self.first_doubtful) for step, score in enumerate(self.step_scores)]
+
+
+class Ranking(list[RankedCandidate]):
+    """A list of candidates, best first, that shows each step's score in a terminal and in a notebook."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self))
+
+    def _repr_html_(self) -> str:
+        return "".join(candidate._repr_html_() for candidate in self)
+
+
+def rank_scores(
+    step_scores: Sequence[Sequence[float]],
+    candidates: Sequence[Candidate] | None = None,
+    *,
+    rule: Rule = "mean",
+    threshold: float = 0.5,
+) -> Ranking:
+    """Rank candidates by step scores that came from any `StepScorer` or from a file.
+
+    Among equal scores the earlier candidate wins. Empty candidates come last.
+
+    Args:
+        step_scores: One list of probabilities per candidate.
+        candidates: The candidates' text, to show beside the scores.
+        rule: How step scores combine: `mean`, `min`, `last`, `product` or `log-odds`.
+        threshold: A step that scores below it is doubtful.
+    """
+    steps = [[] for _ in step_scores] if candidates is None else [split_steps(each) for each in candidates]
+    if candidates is not None and [len(each) for each in steps] != [len(each) for each in step_scores]:
+        raise InputError("step_scores must hold one score for each step of each candidate.")
+    ranked = [
+        RankedCandidate(
+            index=index,
+            score=candidate_score(scores, rule),
+            step_scores=[float(score) for score in scores],
+            steps=steps[index],
+            first_doubtful=next((step for step, score in enumerate(scores) if score < threshold), None),
+        )
+        for index, scores in enumerate(step_scores)
+    ]
+    return Ranking(sorted(ranked, key=lambda each: (-each.score, not each.step_scores)))

@@ -1,0 +1,1 @@
+"""The synthetic task, the demo and strategy-by-fraction studies."""

@@ -1,0 +1,17 @@
+"""Tables for a terminal."""
+
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """The text on one line, without characters that a terminal would act on."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """Align a header and its rows: the first column to the left, the others to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
+    )

@@ -10,6 +10,7 @@ import click
 
 from hf_bis.cli.demo import demo
 from hf_bis.cli.evaluate import evaluate
+from hf_bis.cli.options import OWN_PROCESS
 from hf_bis.cli.rerank import rerank
 from hf_bis.cli.select import select
 from hf_bis.cli.study import study
@@ -50,4 +51,4 @@ def main() -> None:
     # Unwinding removes half-written scratch files, which the default handler would leave.
     process = os.getpid()
     signal.signal(signal.SIGTERM, lambda number, _: (sys.exit if os.getpid() == process else os._exit)(128 + number))
-    cli()
+    cli(obj=OWN_PROCESS)

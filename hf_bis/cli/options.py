@@ -7,6 +7,9 @@ import click
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+# The context object when the command owns its process, and is not being called from another program.
+OWN_PROCESS = "own process"
+
 
 def together(*options: Decorator) -> Decorator:
     """Several options as one decorator."""
@@ -46,3 +49,17 @@ reading_options = together(
     click.option("--split", metavar="NAME", help="Split to read. By default train, where there are splits."),
     click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub dataset."),
 )
+
+
+def setting_flags(words: tuple[str, ...]) -> list[tuple[str, str]]:
+    """The names and values in `--name value`, `--name=value` and a bare `--name`, which means true."""
+    pairs, rest = [], list(words)
+    while rest:
+        word = rest.pop(0)
+        if not word.startswith("--"):
+            raise click.UsageError(f"Expected a --flag, found {word!r}.")
+        name, has_value, value = word[2:].partition("=")
+        if not has_value:
+            value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+        pairs.append((name, value))
+    return pairs

@@ -1,13 +1,22 @@
 """`hf-bis select`."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from hf_bis.cli.options import READING, given, reading_options
+from hf_bis.cli.options import OWN_PROCESS, READING, given, reading_options
 
 _PLAN = ("fraction", "count", "strategy", "alpha", "ties", "seed", "per_source")
+
+
+class _NoPandas:
+    """pyarrow imports pandas, in every process, only to ask whether a list is a Series: a tenth of the run time."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
 
 
 @click.command()
@@ -67,6 +76,8 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
         from hf_bis.hub.publishing import Repo
 
         Repo(push_to_hub, "dataset", private=private)
+    elif not report and click.get_current_context().obj == OWN_PROCESS:
+        sys.meta_path.insert(0, _NoPandas())
     if recipe:
         selection = rebuild_selection(recipe, list(inputs) or None, **reading)
     else:

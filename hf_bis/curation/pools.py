@@ -20,11 +20,14 @@ from hf_bis.curation.formula import Terms
 from hf_bis.curation.profile import Profile, join_profiles, profile_of
 from hf_bis.curation.scoring import table_terms
 from hf_bis.data.corpus import Corpus
-from hf_bis.data.dataset_rows import as_rollouts, numbered, streamed_tables, tables_at, visible_rows
+from hf_bis.data.dataset_rows import as_rollouts, numbered, rollout_tables, streamed_tables, tables_at, visible_rows
+from hf_bis.data.files import DataFile
+from hf_bis.data.image_references import RootSpec
 from hf_bis.data.loading import Roots, cache_path, open_cached, write_arrow
 from hf_bis.data.parallel import run_tasks
 from hf_bis.data.recipe import story_of, tell_story
-from hf_bis.data.rollout_file import FileReport, RolloutFile, with_roots
+from hf_bis.data.rollout_file import FileReport, RolloutFile
+from hf_bis.data.rooting import roots_in, with_roots, without_roots
 from hf_bis.data.schema import SCHEMA
 from hf_bis.data.writers import Part
 from hf_bis.errors import InputError
@@ -53,6 +56,14 @@ class Pool(ABC):
     @abstractmethod
     def parts(self, rows: np.ndarray) -> Sequence[Part]:
         """Functions that yield, between them, the rollout rows at the ascending positions `rows`."""
+
+    def written_parts(self, rows: np.ndarray) -> Sequence[Part]:
+        """Like `parts`, with image paths as their files write them."""
+        return [partial(_unrooted, part) for part in self.parts(rows)]
+
+    def image_roots(self, rows: np.ndarray) -> set[tuple[str, RootSpec]]:
+        """Each source among these rows, with each root that its images are under."""
+        return {pair for table in self.tables(rows) for pair in roots_in(table)}
 
     def tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
         """The rollout rows at the ascending positions `rows`."""
@@ -108,12 +119,26 @@ class FilePool(Pool):
         self.profile = join_profiles([profile for profiles, _ in results for profile in profiles])
 
     def parts(self, rows: np.ndarray) -> Sequence[Part]:
+        return [partial(_rooted, part, self._corpus.roots(file)) for file, _, part in self._shares(rows)]
+
+    def written_parts(self, rows: np.ndarray) -> Sequence[Part]:
+        return [part for _, _, part in self._shares(rows)]
+
+    def image_roots(self, rows: np.ndarray) -> set[tuple[str, RootSpec]]:
+        pairs = set()
+        for file, share, _ in self._shares(rows):
+            default, by_source = self._corpus.roots(file)
+            sources = [self.profile.source_names[code] for code in np.unique(self.profile.source[share])]
+            pairs |= {(source, by_source.get(source, default)) for source in sources}
+        return pairs
+
+    def _shares(self, rows: np.ndarray) -> list[tuple[DataFile, np.ndarray, Part]]:
         self._corpus.check_unchanged()
         starts = np.cumsum([0, *(report.rows for report in self._reports)])
         shares = np.split(rows, np.searchsorted(rows, starts[1:-1]))
         return [
-            partial(_take_from_file, file, share - start, report, self._corpus.roots(file.file))
-            for file, share, start, report in zip(self._corpus.files, shares, starts, self._reports, strict=False)
+            (each.file, share, partial(each.take, share - start, report))
+            for each, share, start, report in zip(self._corpus.files, shares, starts, self._reports, strict=False)
             if len(share)
         ]
 
@@ -132,11 +157,7 @@ class DatasetPool(Pool):
         self.profile = _profile_tables(numbered(tables, order), order)
 
     def parts(self, rows: np.ndarray) -> Sequence[Part]:
-        def tables() -> Iterator[pa.Table]:
-            for table, numbers in numbered(tables_at(self._dataset, rows)):
-                yield as_rollouts(table, rows[numbers])[0]
-
-        return [tables]
+        return [partial(rollout_tables, self._dataset, rows)]
 
     def records(self, rows: np.ndarray) -> Iterator[dict[str, Any]]:
         own = (row for table in tables_at(self._dataset, rows) for row in table.to_pylist())
@@ -187,12 +208,16 @@ def _profile_tables(tables: Iterable[tuple[pa.Table, np.ndarray]], order: np.nda
 
 def _profile_file(file: RolloutFile) -> tuple[list[Profile], FileReport]:
     report = FileReport()
-    profiles = [profile_of(table, checked) for table, checked in file.read(report)]
+    profiles = [profile_of(table, checked) for table, checked in file.read(report, brief=True)]
     return [join_profiles(profiles)] if profiles else [], report
 
 
-def _take_from_file(file: RolloutFile, rows: np.ndarray, report: FileReport, roots: Roots) -> Iterator[pa.Table]:
-    return (with_roots(table, *roots) for table in file.take(rows, report))
+def _rooted(part: Part, roots: Roots) -> Iterator[pa.Table]:
+    return (with_roots(table, *roots) for table in part())
+
+
+def _unrooted(part: Part) -> Iterator[pa.Table]:
+    return map(without_roots, part())
 
 
 def _input_files(origin: dict[str, Any]) -> frozenset[Path]:

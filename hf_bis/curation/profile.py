@@ -71,7 +71,7 @@ def profile_of(table: pa.Table, checked: CheckedScores) -> Profile:
     """The profile of a table of rollout rows."""
     sources = single(table["source"]).dictionary_encode()
     steps, samples = single(table["steps"]), single(table["mc_samples"])
-    never_sampled = np.asarray(pc.equal(samples.flatten(), 0).fill_null(False))
+    never_sampled = np.asarray(samples.flatten()) == 0
     question = _hash_rows(single(table["question"]), np.ones(len(table), np.int64))
     return Profile(
         np.asarray(sources.indices),
@@ -108,14 +108,14 @@ def mix(values: np.ndarray, seed: int = 0) -> np.ndarray:
 
 
 def _hash_rows(values: pa.Array, counts: np.ndarray) -> np.ndarray:
-    """Hash each run of `counts` consecutive strings where it lies in Arrow's buffer."""
+    """Hash each run of `counts` consecutive strings, which lie side by side in Arrow's buffer."""
     values = values.fill_null("") if values.null_count else values
-    _, offsets, data = values.buffers()
-    bounds = np.frombuffer(offsets, np.int32)[values.offset + list_offsets(counts)].tolist() if len(values) else None
-    if bounds is None:
+    if not len(values):
         return np.full(len(counts), xxhash.xxh3_64_intdigest(b""), np.uint64)
-    pieces = map(memoryview(data or b"").__getitem__, map(slice, bounds, bounds[1:]))
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, pieces), np.uint64, len(counts))
+    _, offsets, data = values.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[values.offset + list_offsets(counts)]
+    rows = pa.Array.from_buffers(pa.binary(), len(counts), [None, pa.py_buffer(bounds), data])
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows.to_pylist()), np.uint64, len(counts))
 
 
 def _hash_images(table: pa.Table) -> np.ndarray:

@@ -105,15 +105,14 @@ class Selection:
         """
         output = Output(Path(path).expanduser(), format, labels, label_threshold)
         refuse_overwriting(output.path, self.pool.local_paths)
-        parts = self.pool.parts(self.rows)
+        parts = self.pool.written_parts(self.rows)
         if format == "hf-bis":
             parts = [partial(scored, part, self.plan.alpha) for part in parts]
         recipe_path = Path(f"{output.path}{RECIPE_SUFFIX}")
-        roots = write_rollouts(parts, output, self.pool.num_proc, outdated=recipe_path)
+        write_rollouts(parts, output, self.pool.num_proc, outdated=recipe_path)
         written = {"format": format, "labels": labels, "label_threshold": label_threshold}
         recipes.write_recipe(recipe_path, self.recipe | {"output": written})
-        if roots:
-            remember_roots(output.path, roots)
+        remember_roots(output.path, self.pool.image_roots(self.rows), keeps_sources=format != "mmprm")
 
     def write_report(self, path: StrPath) -> None:
         """Write one offline HTML page with the summary, histograms and sample rollouts."""

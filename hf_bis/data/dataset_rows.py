@@ -71,6 +71,12 @@ def as_rollouts(table: pa.Table, numbers: np.ndarray) -> tuple[pa.Table, Checked
     return rollouts, checked
 
 
+def rollout_tables(dataset: "Dataset", rows: np.ndarray | None = None) -> Iterator[pa.Table]:
+    """The rows at these positions (by default all), in that order, as rollout rows."""
+    rows = np.arange(len(dataset)) if rows is None else rows
+    return (as_rollouts(table, rows[numbers])[0] for table, numbers in numbered(tables_at(dataset, rows)))
+
+
 def raise_malformed(malformed: dict[int, str], numbers: np.ndarray | None, ids: pa.ChunkedArray | None) -> None:
     """Raise for the first malformed row of a table, if there is one."""
     if malformed:

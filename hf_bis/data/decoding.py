@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -53,48 +54,63 @@ class RolloutDecoder:
                 "label. Map other names with --column NAME=COLUMN (columns= in Python)."
             )
         self._layout = layout
+        self._defaults = {
+            "source": pa.scalar(stem),
+            "question": pa.scalar(""),
+            "images": pa.scalar([], pa.list_(IMAGE)),
+        }
         self.lacks_question = bool(layout.needs_question and self._names["question"]) and not any(
             name in present for name in self._names["question"]
         )
         types = _SHARED_TYPES | layout.types
         kinds = {name: kind for column, kind in types.items() for name in self._names[column]}
         self._fields = {name: f"field_{number}" for number, name in enumerate(kinds)}
-        self._type = msgspec.defstruct(
-            "Record",
-            [(self._fields[name], kind if kind is Any else kind | None, None) for name, kind in kinds.items()],
-            rename={field: name for name, field in self._fields.items()},
-            gc=False,
-        )
+        types = {name: kind if kind is Any else kind | None for name, kind in kinds.items()}
+        self._type = self._struct(types)
+        # A column that an earlier name hides, like the long `question` beside `question_orig`, is rarely needed.
+        self._hidden = {
+            name
+            for column in SHARED_NAMES
+            for position, name in enumerate(self._names[column])
+            if any(earlier in present for earlier in self._names[column][:position])
+        }
+        lazy = self._struct(types | dict.fromkeys(self._hidden, msgspec.Raw))
         # The hook keeps a numeric answer as it was written: 1.50, not 1.5.
-        self._decode = msgspec.json.Decoder(self._type, strict=False, float_hook=_WrittenFloat).decode
+        self._decode = msgspec.json.Decoder(lazy, strict=False, float_hook=str).decode
 
-    def decode(self, batch: RecordBatch, numbers: Sequence[int]) -> tuple[pa.Table, dict[int, str]]:
+    def decode(self, batch: RecordBatch, numbers: Sequence[int] | None) -> tuple[pa.Table, dict[int, str]]:
         """One row per record, and the cause for each record that could not be read, by its position.
 
         Args:
             batch: The records.
-            numbers: Each record's number in its file, from 0.
+            numbers: Each record's number in its file, from 0. None leaves `id` and `answer` empty, which is faster.
         """
         malformed: dict[int, str] = {}
         if isinstance(batch.records, pa.Table) and not self._renamed and _is_native(batch.records.schema):
             columns = {name: single(batch.records[name]) for name in batch.records.column_names}
         else:
-            columns = self._decode_records(batch, malformed)
-        if "id" not in columns or columns["id"].null_count:
+            wanted = ("source", "question") if numbers is None else ("source", "question", "id", "answer")
+            columns = self._decode_records(batch, wanted, malformed)
+        if numbers is not None and ("id" not in columns or columns["id"].null_count):
             made = pc.binary_join_element_wise(self._stem, pa.array(np.asarray(numbers) + 1).cast("string"), "-")
             columns["id"] = columns["id"].cast("string").fill_null(made) if "id" in columns else made
-        defaults: dict[str, Any] = {"source": self._stem, "question": "", "images": []}
         arrays = []
         for field in SCHEMA:
-            array = (
-                columns[field.name].cast(field.type) if field.name in columns else pa.nulls(len(numbers), field.type)
-            )
-            if array.null_count and field.name in defaults:
-                array = array.fill_null(pa.scalar(defaults[field.name], field.type))
-            arrays.append(array)
+            array, default = columns.get(field.name), self._defaults.get(field.name)
+            if array is None:
+                array = pa.repeat(pa.scalar(None, field.type) if default is None else default, len(batch.places))
+            elif array.type != field.type:
+                array = array.cast(field.type)
+            arrays.append(array.fill_null(default) if default is not None and array.null_count else array)
         return pa.Table.from_arrays(arrays, schema=SCHEMA), malformed
 
-    def _decode_records(self, batch: RecordBatch, malformed: dict[int, str]) -> dict[str, pa.Array]:
+    def _struct(self, types: dict[str, Any]) -> Any:
+        fields = [(self._fields[name], kind, None) for name, kind in types.items()]
+        return msgspec.defstruct("Record", fields, rename={new: old for old, new in self._fields.items()}, gc=False)
+
+    def _decode_records(
+        self, batch: RecordBatch, texts: tuple[str, ...], malformed: dict[int, str]
+    ) -> dict[str, pa.Array]:
         records = batch.as_list()
         try:
             rows = list(map(self._decode, records))
@@ -102,22 +118,21 @@ class RolloutDecoder:
             rows = [self._decode_one(record, index, malformed) for index, record in enumerate(records)]
 
         def values(column: str) -> list[Any]:
-            found: list[Any] = [None] * len(rows)
+            found: list[Any] = []
             for name in self._names[column]:
                 more = list(map(attrgetter(self._fields[name]), rows))
-                if more.count(None) == len(more):
+                if not any(more) and more.count(None) == len(more):
                     continue
-                if found.count(None) == len(found):
-                    found = more
-                else:
-                    found = [new if old in (None, "", []) else old for old, new in zip(found, more, strict=True)]
+                if found:
+                    more = [new if old in (None, "", []) else old for old, new in zip(found, more, strict=True)]
+                found = list(map(_unpacked, more)) if name in self._hidden else more
                 if all(found):
                     break
             return found
 
-        columns = {name: _texts(values(name)) for name in SHARED_NAMES if name != "images"}
-        columns |= self._layout.build(values, malformed)
-        columns["images"] = _images(values("images"), malformed)
+        columns = {name: _texts(found) for name in texts if (found := values(name))}
+        columns |= self._layout.build(lambda name: values(name) or [None] * len(rows), malformed)
+        columns["images"] = _images(values("images") or [None] * len(rows), malformed)
         if self._names["images"]:
             for index in np.flatnonzero(np.diff(columns["images"].offsets) == 0).tolist():
                 record = records[index]
@@ -148,8 +163,8 @@ class RolloutDecoder:
         return self._type()
 
 
-class _WrittenFloat(str):
-    __slots__ = ()
+def _unpacked(value: Any) -> Any:
+    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
 
 
 def _is_native(schema: pa.Schema) -> bool:
@@ -165,9 +180,10 @@ def _is_native(schema: pa.Schema) -> bool:
 
 
 def _texts(values: list[Any]) -> pa.Array:
-    if not {*map(type, values)} <= {str, type(None)}:
-        values = [value if isinstance(value, str | None) else as_text(value) for value in values]
-    return pa.array(values, pa.string())
+    try:
+        return pa.array(values, pa.string())
+    except pa.ArrowTypeError:
+        return pa.array([value if value is None else as_text(value) for value in values], pa.string())
 
 
 def as_text(value: Any) -> str:
@@ -178,9 +194,13 @@ def as_text(value: Any) -> str:
 
 
 def _images(values: list[Any], malformed: dict[int, str]) -> pa.Array:
-    if {*map(type, values)} == {str} and all(values):
-        parts = [pa.nulls(len(values), pa.binary()), pa.array(values, pa.string())]
-        return make_lists(pa.StructArray.from_arrays(parts, fields=list(IMAGE)), np.ones(len(values), np.int64))
+    plain = {*map(type, values)} == {str}
+    lists = [] if plain else [value if type(value) is list else [value] if value else [] for value in values]
+    paths = values if plain else list(chain.from_iterable(lists))
+    if (plain or {*map(type, paths)} <= {str}) and all(paths):
+        parts = [pa.nulls(len(paths), pa.binary()), pa.array(paths, pa.string())]
+        counts = np.ones(len(values), np.int64) if plain else np.fromiter(map(len, lists), np.int64, len(lists))
+        return make_lists(pa.StructArray.from_arrays(parts, fields=list(IMAGE)), counts)
     rows: list[Any] = []
     for index, value in enumerate(values):
         try:

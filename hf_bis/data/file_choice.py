@@ -10,7 +10,7 @@ RECIPE_SUFFIX = ".recipe.json"
 
 _DATA = re.compile(r"\.((jsonl|ndjson|json)(\.gz)?|parquet|arrow|zip)$", re.IGNORECASE)
 _NOT_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX/|(state|dataset_infos?|dataset_dict|recipe)\.json$|images\.zip$|cache-\w+\.arrow$)"
+    r"(^|/)(\.|__MACOSX/|(state|dataset_infos?|dataset_dict)\.json$|images\.zip$|cache-\w+\.arrow$)"
     r"|\.recipe\.json$"
 )
 _SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*\.parquet$")

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from hf_bis.data.atomic import StrPath
-from hf_bis.data.file_choice import choose_files, is_data_file
+from hf_bis.data.file_choice import RECIPE_SUFFIX, choose_files, is_data_file
 from hf_bis.data.image_roots import HUB_PREFIX, HUB_TOKENS
 from hf_bis.errors import InputError, MissingFileError
 
@@ -167,13 +167,13 @@ def _find_on_hub(repo_id: str, which: Which) -> Input:
         files += _expand(DataFile(f"{repo_id}/{name}", location, root, token=which.token), required=False)
     if not files:
         raise InputError(f"{repo_id} holds no JSON, JSON Lines, Parquet or Arrow files.")
-    if (recipe := f"{origin.get('config_name')}/recipe.json") in listed:
+    if (recipe := f"{origin.get('config_name')}/{origin.get('split')}{RECIPE_SUFFIX}") in listed:
         origin["recipe_file"] = download(recipe)
     return Input(files, {"repo_id": repo_id, "revision": revision, **origin})
 
 
 def _wanted(name: str) -> bool:
-    return is_data_file(name) or name.endswith((".recipe.json", "dataset_dict.json"))
+    return is_data_file(name) or name.endswith((RECIPE_SUFFIX, "dataset_dict.json"))
 
 
 def _local_file(path: Path, root: Path) -> DataFile:

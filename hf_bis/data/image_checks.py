@@ -20,17 +20,17 @@ def check_exists(path: str) -> None:
         raise MissingFileError(f"Image {written} does not exist.")
 
 
-def check_rollout_images(tables: Iterable[pa.Table]) -> int:
-    """Raise, naming the rollout, for the first image that is missing. Returns how many images the rows name."""
-    seen: set[str] = set()
+def check_rollout_images(tables: Iterable[pa.Table], every: int) -> int:
+    """Look for one image in `every`, and raise, naming the rollout, if it is missing.
+
+    Returns:
+        How many images the rows name.
+    """
     total = 0
     for table in tables:
         data, paths, counts = image_parts(table)
         total += len(paths)
-        for path in paths.filter(data.is_null()).unique().to_pylist():
-            if path in seen:
-                continue
-            seen.add(path)
+        for path in paths.filter(data.is_null()).unique().to_pylist()[::every]:
             try:
                 check_exists(path)
             except InputError as error:

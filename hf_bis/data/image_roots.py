@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 from hf_bis.data.image_references import ABSOLUTE_PATH, SEVERAL_ROOTS, RootSpec, path_parts
 from hf_bis.errors import InputError, MissingFileError
@@ -66,7 +66,7 @@ class _Listing:
 
 
 class _Zip(_Listing):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | IO[bytes]) -> None:
         try:
             self._archive = zipfile.ZipFile(path)
         except zipfile.BadZipFile as error:
@@ -91,15 +91,26 @@ class _HubRepo(_Listing):
     def download(self, name: str) -> Path:
         return Path(str(self._api.hf_hub_download(self._repo_id, name, repo_type="dataset", revision=self._revision)))
 
+    def open(self, name: str) -> IO[bytes]:
+        from huggingface_hub import HfFileSystem
+
+        url = f"{HUB_PREFIX}{self._repo_id}@{self._revision}/{name}"
+        return HfFileSystem(token=self._api.token).open(url, "rb")
+
     def read(self, name: str) -> bytes:
         return self.download(name).read_bytes()
 
 
 class ImageRoot:
-    """The place that a corpus's image paths are relative to."""
+    """The place that a corpus's image paths are relative to.
 
-    def __init__(self, spec: RootSpec) -> None:
-        self._spec = spec
+    Args:
+        spec: The place.
+        few: Only a few images will be read, so an archive on the Hub is read where it is and not downloaded.
+    """
+
+    def __init__(self, spec: RootSpec, *, few: bool = False) -> None:
+        self._spec, self._few = spec, few
         self._store: _Store
         if spec == SEVERAL_ROOTS:
             raise InputError(f"This source's rows were merged from corpora with different image folders. {_ADVICE}")
@@ -153,7 +164,7 @@ class ImageRoot:
         if isinstance(self._store, _Zip) or not self._store.has(_ARCHIVE):
             return None
         if isinstance(self._store, _HubRepo):
-            return _Zip(self._store.download(_ARCHIVE))
+            return _Zip(self._store.open(_ARCHIVE) if self._few else self._store.download(_ARCHIVE))
         return _Zip(Path(self._spec.location, _ARCHIVE))
 
 

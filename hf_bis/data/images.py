@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from PIL import Image, ImageOps, ImageStat
 
 from hf_bis.data.image_references import split_reference
@@ -24,6 +25,13 @@ def image_name(image: ImageInput) -> str:
     """The image as its data file names it, for messages."""
     path = image.get("path") if isinstance(image, Mapping) else image
     return split_reference(os.fspath(path))[1] if isinstance(path, str | os.PathLike) else "(embedded)"
+
+
+def image_key(image: ImageInput) -> str:
+    """Text that is equal for the same image: its path as written, or a hash of it if it has no file."""
+    if isinstance(image, Image.Image) or (isinstance(image, Mapping) and image.get("bytes")):
+        return xxhash.xxh3_128_hexdigest(image.tobytes() if isinstance(image, Image.Image) else image["bytes"])
+    return image_name(image)
 
 
 def read_image_bytes(image: ImageInput) -> bytes:
@@ -58,6 +66,19 @@ def open_image(data: bytes, name: str) -> Image.Image:
             f"Image {name} is {image.width} x {image.height}, past the limit of {MAX_PIXELS:,} pixels; scale it down."
         )
     return image
+
+
+def check_image(data: bytes, name: str) -> None:
+    """Raise unless the bytes are a whole image, decoding as little as the format allows."""
+    image = open_image(data, name)
+    try:
+        if image.format == "PNG":
+            image.verify()
+        else:
+            image.draft("L", (1, 1))
+            image.load()
+    except (OSError, SyntaxError) as error:
+        raise InputError(f"Image {name} is broken: {error}.") from error
 
 
 def load_image(image: ImageInput) -> Image.Image:

@@ -5,18 +5,33 @@ name the folder that its images are read from.
 """
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import xxhash
 
 from hf_bis.data.atomic import write_json
-from hf_bis.data.image_references import RootSpec
+from hf_bis.data.files import DataFile
+from hf_bis.data.image_references import SEVERAL_ROOTS, RootSpec
 
 
-def remember_roots(subset: Path, by_source: dict[str, RootSpec]) -> None:
-    """Record each source's image root for the file `subset` as it is now."""
-    write_json(_record(subset), by_source)
+def remember_roots(subset: Path, roots: set[tuple[str, RootSpec]], *, keeps_sources: bool) -> None:
+    """Record the image roots of the file `subset` as it is now.
+
+    Args:
+        subset: The file.
+        roots: Pairs of a source and a root.
+        keeps_sources: Whether the file names its rows' sources. If not, they will all load under its stem.
+    """
+    by_source: dict[str, RootSpec] = {}
+    for source, root in roots:
+        name = source if keeps_sources else DataFile(subset.name, "", "").stem
+        # Paths are written without their root, so under two roots either could be the wrong picture.
+        by_source[name] = root if by_source.get(name, root) == root else SEVERAL_ROOTS
+    # Without the record the user passes --images, so a read-only cache is no reason to fail.
+    with suppress(OSError):
+        write_json(_record(subset), by_source)
 
 
 def recall_roots(subset: Path) -> dict[str, RootSpec]:

@@ -17,7 +17,8 @@ from hf_bis.data.files import Inputs
 from hf_bis.data.image_references import RootSpec
 from hf_bis.data.parallel import run_tasks
 from hf_bis.data.recipe import tell_story
-from hf_bis.data.rollout_file import FileReport, OnInvalid, RolloutFile, with_roots
+from hf_bis.data.rollout_file import FileReport, OnInvalid, RolloutFile
+from hf_bis.data.rooting import with_roots
 from hf_bis.data.schema import SCHEMA, features_of
 from hf_bis.version import __version__
 

@@ -1,5 +1,6 @@
 """Runs one task per file on several processes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -36,7 +37,7 @@ def _results(tasks: Sequence[Callable[[], Result]], num_proc: int) -> Iterator[R
         yield from (task() for task in tasks)
         return
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-    pool = ProcessPoolExecutor(num_proc, mp_context=context, initializer=_end_with_parent)
+    pool = ProcessPoolExecutor(num_proc, mp_context=context, initializer=_start_worker)
     try:
         futures = [pool.submit(task) for task in tasks]
         yield from (future.result() for future in futures)
@@ -44,10 +45,12 @@ def _results(tasks: Sequence[Callable[[], Result]], num_proc: int) -> Iterator[R
         pool.shutdown(cancel_futures=True)
 
 
-def _end_with_parent() -> None:
-    def wait() -> None:
+def _start_worker() -> None:
+    def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
+    # Parsing makes millions of objects and no cycles, and the worker ends with the pass.
+    gc.disable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(target=wait, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()

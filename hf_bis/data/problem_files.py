@@ -23,8 +23,9 @@ from hf_bis.data.image_references import RootSpec, distinguishing_depth, split_r
 from hf_bis.data.layouts import ROLLOUT_NAMES, detect_layout
 from hf_bis.data.problems import Problem
 from hf_bis.data.records import parse_record, read_records
-from hf_bis.data.rollout_file import FileReport, with_roots
+from hf_bis.data.rollout_file import FileReport
 from hf_bis.data.rollout_problems import rollouts_as_problems
+from hf_bis.data.rooting import with_roots
 from hf_bis.data.steps import split_steps
 from hf_bis.errors import InputError
 
@@ -33,6 +34,7 @@ _NAMES = SHARED_NAMES | {
     "candidates": ("candidates", "solutions_splits", "completions"),
     "correct": ("correct", "labels"),
     "step_scores": ("step_scores", "scores"),
+    "step_labels": ("step_labels",),
     "response": ("response",),
     "steps": ("steps",),
     "label": ("label",),
@@ -100,7 +102,7 @@ def _problem(record: dict[str, Any], names: dict[str, tuple[str, ...]], default_
 
     labels = None
     if (candidates := get("candidates", list[str | list[str] | None])) is not None:
-        candidates = [each or [] for each in candidates]
+        candidates, labels = [each or [] for each in candidates], get("step_labels")
     elif isinstance(response := get("response"), dict) and "process_correctness" in response:
         candidates, labels = [response.get("steps")], [response["process_correctness"]]
     elif (steps := get("steps", list[str])) is not None and (first_wrong := get("label", int)) is not None:
@@ -120,10 +122,11 @@ def _problem(record: dict[str, Any], names: dict[str, tuple[str, ...]], default_
     if not images and names["images"]:
         check_text_only(record, {name for each in names.values() for name in each})
     counts = [len(split_steps(each)) for each in candidates]
-    if labels and (not isinstance(labels[0], list) or len(labels[0]) != counts[0] or set(labels[0]) - {1, 0, -1}):
-        raise ValueError(f"{counts[0]} steps need as many labels of 1, 0 or -1; found {labels[0]!r:.60}.")
+    for count, each in zip(counts, labels or (), strict=False):
+        if not isinstance(each, list) or len(each) != count or any(label not in (1, 0, -1) for label in each):
+            raise ValueError(f"{count} steps need as many labels of 1, 0 or -1; found {each!r:.60}.")
     correct, scores = get("correct", list[bool]), get("step_scores", list[list[float | None]])
-    for name, values in (("labels", correct), ("lists of scores", scores)):
+    for name, values in (("labels", correct), ("lists of step labels", labels), ("lists of scores", scores)):
         if values is not None and len(values) != len(candidates):
             raise ValueError(f"{len(candidates)} candidates but {len(values)} {name}.")
     if any(score is not None and not 0 <= score <= 1 for each in scores or [] for score in each):

@@ -22,7 +22,9 @@ MAX_LINE_BYTES = 64 << 20
 
 Record = bytes | dict[str, Any]
 
-_BLOCK_BYTES = 4 << 20
+# Blocks stay in the processor's cache, and batches are large enough to hide the cost of a call into Arrow.
+_BLOCK_BYTES = 120 << 10
+_BATCH_BYTES = 4 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -113,9 +115,10 @@ def table_records(table: pa.Table) -> list[dict[str, Any]]:
 def _line_batches(
     file: DataFile, stream: IO[bytes], block: bytes, digest: xxhash.xxh3_128 | None
 ) -> Iterator[RecordBatch]:
-    first = 1
+    first, size = 1, 0
+    lines: list[bytes] = []
     while block:
-        lines = io.BytesIO(block).readlines()
+        lines += io.BytesIO(block).readlines()
         rest = b"" if block.endswith(b"\n") else stream.readline(MAX_LINE_BYTES)
         lines[-1] += rest
         if len(lines[-1]) >= MAX_LINE_BYTES:
@@ -123,6 +126,10 @@ def _line_batches(
         if digest:
             digest.update(block)
             digest.update(rest)
+        size += len(block) + len(rest)
+        block = stream.read(_BLOCK_BYTES)
+        if block and size < _BATCH_BYTES:
+            continue
         if first == 1:
             lines[0] = lines[0].removeprefix(codecs.BOM_UTF8) or b"\n"
         batch = RecordBatch(lines, range(first, first + len(lines)))
@@ -130,8 +137,7 @@ def _line_batches(
             batch = batch.take([index for index, line in enumerate(lines) if not line.isspace()])
         if batch.places:
             yield batch
-        first += len(lines)
-        block = stream.read(_BLOCK_BYTES)
+        first, size, lines = first + len(lines), 0, []
 
 
 def _value_batches(file: DataFile, data: bytes) -> Iterator[RecordBatch]:
@@ -171,7 +177,7 @@ def _table_batches(stream: IO[bytes], start: bytes) -> Iterator[RecordBatch]:
         parquet = pq.ParquetFile(stream, pre_buffer=False)
         groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-        batches = parquet.iter_batches(batch_size=min(max(4 * _BLOCK_BYTES // (row_bytes + 1), 1), 4096))
+        batches = parquet.iter_batches(batch_size=min(max(4 * _BATCH_BYTES // (row_bytes + 1), 1), 4096))
     elif start.startswith(b"ARROW1"):
         reader = pa.ipc.open_file(stream)
         batches = map(reader.get_batch, range(reader.num_record_batches))

@@ -12,9 +12,10 @@ import xxhash
 from hf_bis.data.columns import ColumnMap
 from hf_bis.data.decoding import RolloutDecoder, columns_in
 from hf_bis.data.files import DataFile
-from hf_bis.data.image_references import ABSOLUTE_PATH, PROTOCOL, REFERENCE_PREFIX, RootSpec
+from hf_bis.data.image_references import ABSOLUTE_PATH
 from hf_bis.data.records import RecordBatch, parse_record, read_records
-from hf_bis.data.schema import image_parts, single, with_images
+from hf_bis.data.rooting import without_roots
+from hf_bis.data.schema import image_parts
 from hf_bis.data.validation import CheckedScores, check_scores
 from hf_bis.errors import InputError
 
@@ -50,11 +51,14 @@ class RolloutFile:
     columns: ColumnMap | None = None
     on_invalid: OnInvalid = "error"
 
-    def read(self, report: FileReport) -> Iterator[tuple[pa.Table, CheckedScores]]:
-        """Yield every rollout that is not malformed, with its checked scores, and fill in `report`."""
+    def read(self, report: FileReport, *, brief: bool = False) -> Iterator[tuple[pa.Table, CheckedScores]]:
+        """Yield every rollout that is not malformed, with its checked scores, and fill in `report`.
+
+        With `brief`, `id` and `answer` may be left empty.
+        """
         digest = xxhash.xxh3_128()
         for decoder, batch, first in self._batches(digest):
-            table, malformed = decoder.decode(batch, range(first, first + len(batch.places)))
+            table, malformed = decoder.decode(batch, None if brief else range(first, first + len(batch.places)))
             checked = check_scores(table["steps"], table["mc_scores"])
             if malformed := checked.malformed | malformed:
                 cause = f"{self.file.name}, {batch.place(min(malformed))}: {malformed[min(malformed)]}"
@@ -85,7 +89,7 @@ class RolloutFile:
     def absolute_image_paths(self) -> set[str]:
         """The absolute image paths in the file, or none if its first batch has none."""
         found: set[str] = set()
-        for table, _ in self.read(FileReport()):
+        for table, _ in self.read(FileReport(), brief=True):
             paths = image_parts(table)[1]
             found.update(paths.filter(pc.match_substring_regex(paths, ABSOLUTE_PATH)).to_pylist())
             if not found:
@@ -113,22 +117,3 @@ class RolloutFile:
                 "question=COLUMN, or --column question= if there is none."
             )
         return decoder
-
-
-def without_roots(table: pa.Table) -> pa.Table:
-    """The table with image references cut back to the written paths. A data file must not choose its own root."""
-    data, paths, counts = image_parts(table)
-    if not pc.any(pc.starts_with(paths, f"{PROTOCOL}://")).as_py():
-        return table
-    return with_images(table, data, pc.replace_substring_regex(paths, REFERENCE_PREFIX, "", max_replacements=1), counts)
-
-
-def with_roots(table: pa.Table, default: RootSpec, by_source: dict[str, RootSpec]) -> pa.Table:
-    """The table with written paths turned into references. Embedded images keep only their file name."""
-    data, paths, counts = image_parts(table)
-    sources = single(table["source"]).dictionary_encode()
-    prefixes = pa.array([by_source.get(source, default).prefix for source in sources.dictionary.to_pylist()])
-    references = pc.binary_join_element_wise(prefixes.take(np.repeat(sources.indices, counts)), paths, "")
-    if data.null_count < len(data):
-        references = pc.if_else(data.is_null(), references, pc.replace_substring_regex(paths, r"^.*[/\\]", ""))
-    return with_images(table, data, references, counts)

@@ -28,16 +28,19 @@ def rollouts_as_problems(tables: Iterable[pa.Table], label_threshold: float = 0.
         left_out += int((~usable).sum())
     if left_out:
         warnings.warn(f"Left out {left_out:,} unusable rollouts.", stacklevel=2)
-    return [
-        Problem(
-            group[0]["question"],
-            [row["steps"] for row in group],
-            group[0]["images"],
-            id=group[0]["id"],
-            place=f"Rollout {group[0]['id']} of {group[0]['source']}",
-            source=group[0]["source"],
-            answer=group[0]["answer"],
-            step_labels=[[1 if score > label_threshold else -1 for score in row["mc_scores"]] for row in group],
-        )
-        for group in group_by_question(rows)
-    ]
+    return [problem_of(group, label_threshold) for group in group_by_question(rows)]
+
+
+def problem_of(group: list[dict[str, Any]], label_threshold: float) -> Problem:
+    """The usable rollout rows of one question as a problem."""
+    first = group[0]
+    return Problem(
+        first["question"],
+        [row["steps"] for row in group],
+        first["images"],
+        id=first["id"],
+        place=f"Rollout {first['id']} of {first['source']}",
+        source=first["source"],
+        answer=first["answer"],
+        step_labels=[[1 if score > label_threshold else -1 for score in row["mc_scores"]] for row in group],
+    )

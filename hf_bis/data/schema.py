@@ -31,7 +31,7 @@ def features_of(schema: pa.Schema, *, decode_images: bool = False) -> "Features"
     from datasets import Features, Image, List
 
     features = Features.from_arrow_schema(schema.remove_metadata())
-    if "images" in features:
+    if "images" in features and schema.field("images").type == pa.list_(IMAGE):
         features["images"] = List(Image(decode=decode_images))
     return features
 
@@ -45,8 +45,10 @@ def single(column: Column) -> pa.Array:
 
 def list_lengths(column: Column) -> np.ndarray:
     """The length of each list; 0 for a null."""
-    lengths = pc.list_value_length(column)
-    return np.asarray(lengths.fill_null(0) if lengths.null_count else lengths)
+    column = column.chunk(0) if isinstance(column, pa.ChunkedArray) and column.num_chunks == 1 else column
+    if isinstance(column, pa.ListArray) and len(column) and not column.null_count:
+        return np.diff(column.offsets.to_numpy())
+    return np.asarray(pc.list_value_length(column).fill_null(0))
 
 
 def list_offsets(lengths: np.ndarray) -> np.ndarray:
@@ -56,7 +58,7 @@ def list_offsets(lengths: np.ndarray) -> np.ndarray:
 
 def make_lists(values: Column, lengths: np.ndarray) -> pa.ListArray:
     """Cut flat `values` into lists."""
-    return pa.ListArray.from_arrays(pa.array(list_offsets(lengths), pa.int32()), single(values))
+    return pa.ListArray.from_arrays(pa.array(list_offsets(lengths).astype(np.int32)), single(values))
 
 
 def image_parts(table: pa.Table) -> tuple[pa.Array, pa.Array, np.ndarray]:

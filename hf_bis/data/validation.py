@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from hf_bis.data.schema import Column, list_lengths, list_offsets
@@ -33,7 +34,7 @@ class CheckedScores:
 def check_scores(steps: Column | None, scores: Column) -> CheckedScores:
     """Check a list column of scores, and the list column of step texts if there is one."""
     lengths, flat = list_lengths(scores), pc.list_flatten(scores)
-    values = np.asarray(flat.cast("float64"))
+    values = np.asarray(flat if flat.type == pa.float64() else flat.cast(pa.float64()))
     step_counts = lengths if steps is None else list_lengths(steps)
     reasons = np.zeros(len(lengths), dtype=np.int8)
     malformed: dict[int, str] = {}
@@ -50,9 +51,10 @@ def check_scores(steps: Column | None, scores: Column) -> CheckedScores:
             malformed.setdefault(row, f"a step's score is {found}; MC scores lie between 0 and 1.{advice}")
     if steps is not None and step_counts.any():
         texts = pc.list_flatten(steps)
-        texts = texts.cast("string") if texts.type == "null" else texts
-        blank = pc.or_(pc.utf8_is_space(texts), pc.equal(pc.binary_length(texts), 0))
-        reasons[_rows_of(np.asarray(blank.fill_null(True)), step_counts)] = _BLANK_STEP
+        texts = texts.cast("string") if pa.types.is_null(texts.type) else texts
+        texts = texts.fill_null("") if texts.null_count else texts
+        blank = np.asarray(pc.utf8_is_space(texts)) | (np.asarray(pc.binary_length(texts)) == 0)
+        reasons[_rows_of(blank, step_counts)] = _BLANK_STEP
     reasons[step_counts == 0] = _NO_STEPS
 
     for row in np.flatnonzero((lengths != step_counts) & (lengths > 0)).tolist():

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,12 +17,9 @@ import pyarrow.compute as pc
 import xxhash
 
 from hf_bis.data.atomic import whole_file
-from hf_bis.data.files import DataFile
-from hf_bis.data.image_references import PROTOCOL, SEVERAL_ROOTS, RootSpec, split_reference
 from hf_bis.data.loading import regroup
 from hf_bis.data.parallel import run_tasks
 from hf_bis.data.recipe import FORMAT_VERSION
-from hf_bis.data.rollout_file import without_roots
 from hf_bis.data.schema import image_parts, list_lengths, make_lists, single
 from hf_bis.data.text_layouts import MMPRM_MARKER, MMPRM_PROCESS, MMPRM_QUESTION
 from hf_bis.errors import InputError, check_choice
@@ -63,7 +61,7 @@ class Output:
         return self.path.suffix.lower() == ".parquet" or (not self.path.suffix and self.format == "hf-bis")
 
 
-def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outdated: Path) -> dict[str, RootSpec]:
+def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outdated: Path) -> None:
     """Write the tables of each part, in order. Parts are converted side by side, each into a file of its own.
 
     Args:
@@ -71,11 +69,7 @@ def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outd
         output: Where and how to write them.
         num_proc: How many parts to convert at once.
         outdated: A file that describes the old output, removed just before the new one takes its place.
-
-    Returns:
-        The image root of each source, by the name under which the output's rows will load.
     """
-    roots: dict[str, RootSpec] = {}
     with whole_file(output.path) as target:
         pieces = [target.with_name(f"{target.name}.{number}") for number in range(len(parts))]
         tasks = [partial(_write_part, part, output, piece) for part, piece in zip(parts, pieces, strict=True)]
@@ -83,12 +77,8 @@ def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outd
 
         def finished() -> Iterator[Path]:
             nonlocal defused
-            for (count, found), piece in zip(run_tasks(tasks, num_proc, "Writing"), pieces, strict=True):
+            for count, piece in zip(run_tasks(tasks, num_proc, "Writing"), pieces, strict=True):
                 defused += count
-                for source, root in found:
-                    name = DataFile(output.path.name, "", "").stem if output.format == "mmprm" else source
-                    # Paths are written without their root, so under two roots either could be the wrong picture.
-                    roots[name] = root if roots.get(name, root) == root else SEVERAL_ROOTS
                 if piece.stat().st_size:
                     yield piece
                 piece.unlink()
@@ -106,7 +96,6 @@ def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outd
             f"{defused:,} texts held {MMPRM_MARKER}, which the mmprm format cannot escape; it is written as < prm>.",
             stacklevel=2,
         )
-    return roots
 
 
 def write_parquet(path: Path, tables: Iterable[pa.Table], metadata: dict[Any, Any] | None = None) -> None:
@@ -122,12 +111,10 @@ def write_parquet(path: Path, tables: Iterable[pa.Table], metadata: dict[Any, An
             writer.write_table(group)
 
 
-def _write_part(part: Part, output: Output, path: Path) -> tuple[int, set[tuple[str, RootSpec]]]:
-    defused, arrow, roots = 0, None, set()
+def _write_part(part: Part, output: Output, path: Path) -> int:
+    defused, arrow = 0, None
     with path.open("wb") as stream:
-        for rooted in part():
-            roots |= _roots_in(rooted)
-            table = without_roots(rooted)
+        for table in part():
             if not output.is_parquet:
                 table = table.set_column(table.column_names.index("images"), "images", _image_paths(table, output.path))
             if output.format == "mmprm":
@@ -143,15 +130,7 @@ def _write_part(part: Part, output: Output, path: Path) -> tuple[int, set[tuple[
                 stream.write(msgspec.json.Encoder().encode_lines(table.to_pylist()))
         if arrow:
             arrow.close()
-    return defused, roots
-
-
-def _roots_in(table: pa.Table) -> set[tuple[str, RootSpec]]:
-    _, paths, counts = image_parts(table)
-    sources = single(table["source"]).take(np.repeat(np.arange(len(table)), counts))
-    pairs = zip(sources.to_pylist(), paths.fill_null("").to_pylist(), strict=True)
-    prefixes = {(source, path[: path.find("/", len(PROTOCOL) + 3) + 1]) for source, path in pairs}
-    return {(source, root) for source, prefix in prefixes if (root := split_reference(prefix)[0])}
+    return defused
 
 
 def _image_paths(table: pa.Table, output: Path) -> pa.Array:
@@ -181,17 +160,29 @@ def _stepwise(table: pa.Table, output: Output) -> pa.Table:
     return pa.table(columns | {"images": table["images"], "source": table["source"]})
 
 
+class _Turn(msgspec.Struct, gc=False):
+    speaker: str = msgspec.field(name="from")
+    value: Any = None
+
+
 def _mmprm_records(table: pa.Table, output: Output) -> tuple[list[dict[str, Any]], int]:
+    counts = list_lengths(table["steps"])
+    question, steps = single(table["question"]), single(table["steps"]).flatten()
+    texts, defused = _mmprm_texts(question, steps, counts), 0
+    if sum(map(str.count, texts, repeat(MMPRM_MARKER))) != len(steps):
+        defused = sum(pc.match_substring(each, MMPRM_MARKER).true_count for each in (question, steps))
+        question, steps = (pc.replace_substring(each, MMPRM_MARKER, "< prm>") for each in (question, steps))
+        texts = _mmprm_texts(question, steps, counts)
     labels = _labels(table, output).cast(pa.list_(pa.float64())).to_pylist()
-    columns = (single(table[name]).to_pylist() for name in ("images", "question", "steps"))
-    records, defused, separator = [], 0, f"{MMPRM_MARKER}\n\n"
-    for images, question, steps, scores in zip(*columns, labels, strict=True):
-        text = f"{MMPRM_QUESTION}{question.strip()}{MMPRM_PROCESS}{separator.join(map(str.strip, steps))}{MMPRM_MARKER}"
-        if text.count(MMPRM_MARKER) != len(steps):
-            defused += sum(MMPRM_MARKER in each for each in (question, *steps))
-            question, *steps = (each.strip().replace(MMPRM_MARKER, "< prm>") for each in (question, *steps))
-            text = f"{MMPRM_QUESTION}{question}{MMPRM_PROCESS}{separator.join(steps)}{MMPRM_MARKER}"
-        turns = ({"from": "human", "value": text}, {"from": "gpt", "value": scores})
+    records = []
+    for images, text, scores in zip(single(table["images"]).to_pylist(), texts, labels, strict=True):
+        turns = (_Turn("human", text), _Turn("gpt", scores))
         image = images[0] if len(images) == 1 else images
         records.append({"image": image, "conversations": turns} if images else {"conversations": turns})
     return records, defused
+
+
+def _mmprm_texts(question: pa.Array, steps: pa.Array, counts: np.ndarray) -> list[str]:
+    process = pc.binary_join(make_lists(pc.utf8_trim_whitespace(steps), counts), f"{MMPRM_MARKER}\n\n")
+    pieces = (MMPRM_QUESTION, pc.utf8_trim_whitespace(question), MMPRM_PROCESS, process, MMPRM_MARKER)
+    return pc.binary_join_element_wise(*pieces, "").to_pylist()

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 from peft import PeftConfig, PeftModel
@@ -11,12 +12,10 @@ from transformers import PreTrainedModel
 
 from hf_bis.data.atomic import staging_folder, write_json
 from hf_bis.errors import MissingFileError
-from hf_bis.hub.models import is_weights_file
+from hf_bis.hub.models import ADAPTER_FILE, SETTINGS_FILE, is_weights_file
 from hf_bis.modeling.backbones import hub_arguments, load_backbone, load_processor, make_room_for_marker
 from hf_bis.modeling.encoder import Processor
-from hf_bis.modeling.settings import SETTINGS_FILE, PRMSettings, read_settings
-
-ADAPTER_FILE = "adapter_config.json"
+from hf_bis.modeling.settings import PRMSettings, read_settings
 
 
 def save_checkpoint(
@@ -74,6 +73,21 @@ def load_checkpoint(name: str, settings: PRMSettings, **model_kwargs: Any) -> tu
         make_room_for_marker(base, settings.marker_id)
         backbone = PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
     return backbone.eval(), load_processor(name, backbone.config, **hub)
+
+
+def checkpoint_digest(name: str, revision: str | None = None) -> str:
+    """Text that changes when the model does: a hash of a folder's files, or the commit of a Hub repo."""
+    if not Path(name).is_dir():
+        found = _find(name, SETTINGS_FILE, {"revision": revision}) or _find(name, "config.json", {"revision": revision})
+        # The cache names a snapshot's folder for its commit.
+        return f"{name}@{found.parent.name if found else revision}"
+    digest = xxhash.xxh3_128()
+    for path in sorted(Path(name).iterdir()):
+        if is_weights_file(path.name) or path.name.endswith(("config.json", "tokenizer.json", ".jinja")):
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+    return digest.hexdigest()
 
 
 def _find(name: str, filename: str, hub: dict[str, Any]) -> Path | None:

@@ -18,7 +18,8 @@ from hf_bis.data.images import ImageInput
 from hf_bis.data.problems import Problem
 from hf_bis.data.steps import Candidate
 from hf_bis.errors import InputError, check_choice
-from hf_bis.hub.models import push_model_folder
+from hf_bis.hub.models import SETTINGS_FILE, push_model_folder
+from hf_bis.hub.publishing import Repo
 from hf_bis.modeling import backbones
 from hf_bis.modeling.attention import Kernel
 from hf_bis.modeling.checkpoints import find_settings, load_checkpoint, save_checkpoint
@@ -27,7 +28,7 @@ from hf_bis.modeling.families import packing_family, vision_tower
 from hf_bis.modeling.forward import StepForward
 from hf_bis.modeling.inference import OnOverflow, run_problems
 from hf_bis.modeling.score_column import ScoreColumn
-from hf_bis.modeling.settings import SETTINGS_FILE, PRMSettings
+from hf_bis.modeling.settings import PRMSettings
 from hf_bis.ranking.ranking import Ranking, rank_scores
 from hf_bis.ranking.rules import RULES, Rule
 
@@ -232,16 +233,21 @@ class ProcessRewardModel:
             raise InputError("This adapter's base model is not stored anywhere; call merge_lora() before saving.")
         save_checkpoint(Path(save_directory), self.backbone, self.processor, self.settings)
 
-    def push_to_hub(self, repo_id: str, **push_kwargs: Any) -> CommitInfo:
+    def push_to_hub(
+        self, repo_id: str, *, commit_message: str | None = None, base_model: str | None = None, **repo_options: Any
+    ) -> CommitInfo:
         """Upload the model and its card in one commit. A new repo is private unless `private=False`.
 
         Args:
             repo_id: The model repo, such as `me/mprm`.
-            **push_kwargs: `private`, `token`, `revision` and `commit_message`.
+            commit_message: The commit's message.
+            base_model: The Hub id of the backbone, if it was loaded from a folder.
+            **repo_options: `private`, `token` and `revision`.
         """
+        repo = Repo(repo_id, "model", **repo_options)
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
-            return push_model_folder(Path(folder), repo_id, **push_kwargs)
+            return push_model_folder(Path(folder), repo, commit_message=commit_message, base_model=base_model)
 
     def _run(
         self, problems: Iterable[Problem], head_rows: list[int] | None, on_overflow: OnOverflow, budget: int | None

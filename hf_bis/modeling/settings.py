@@ -8,7 +8,6 @@ import msgspec
 
 from hf_bis.errors import InputError
 
-SETTINGS_FILE = "prm_config.json"
 FORMAT_VERSION = 1
 MARKER = "<prm>"
 

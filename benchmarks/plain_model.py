@@ -1,0 +1,72 @@
+"""The usual ways to run a process reward model, on stock transformers. Tests hold hf_bis to the first of them.
+
+The prompt is one string, tokenised whole, and steps are found by searching for the marker.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hf_bis import Problem, ProcessRewardModel, load_image
+
+Rollout = tuple[str, Sequence[str], Sequence[Any]]
+
+
+def prompt(model: ProcessRewardModel, question: str, steps: Sequence[str], image_count: int) -> str:
+    """The chat prompt up to the last marker."""
+    text = f"Question: {question.strip()}\nProcess: " + "\n\n".join(f"{step.strip()}<prm>" for step in steps)
+    if model.encoder.takes_images:
+        user = [*[{"type": "image"}] * image_count, {"type": "text", "text": ""}]
+        contents = [user, [{"type": "text", "text": text}]]
+    else:
+        contents = ["", text]
+    turns = [{"role": role, "content": each} for role, each in zip(("user", "assistant"), contents, strict=True)]
+    whole = model.processor.apply_chat_template(turns, tokenize=False)
+    return whole[: whole.index(text) + len(text)]
+
+
+def batch_inputs(model: ProcessRewardModel, rollouts: Sequence[Rollout]) -> Any:
+    """A right-padded batch in which each rollout has its own copy of its images."""
+    texts = [prompt(model, question, steps, len(images)) for question, steps, images in rollouts]
+    images = [[load_image(image) for image in each] for _, _, each in rollouts]
+    options = {"padding": True, "padding_side": "right", "add_special_tokens": False, "return_tensors": "pt"}
+    inputs = model.processor(text=texts, **({"images": images} if any(images) else {}), **options)
+    return inputs.to(model.backbone.device)
+
+
+def plain_log_odds(model: ProcessRewardModel, inputs: Any) -> list[torch.Tensor]:
+    """One forward pass with logits for the whole vocabulary at every position. Returns Yes minus No at the markers."""
+    logits, settings = model.backbone(**inputs, use_cache=False).logits, model.settings
+    is_marker = inputs["input_ids"] == settings.marker_id
+    pairs = logits[is_marker][:, [settings.yes_id, settings.no_id]].float()
+    return list((pairs[:, 0] - pairs[:, 1]).split(is_marker.sum(dim=1).tolist()))
+
+
+@torch.no_grad()
+def plain_scores(model: ProcessRewardModel, problem: Problem, batch_size: int = 4) -> list[list[float]]:
+    """The paper's authors' way to score candidates."""
+    rollouts = [(problem.question, steps, problem.images) for steps in problem.steps]
+    batches = [
+        batch_inputs(model, rollouts[start : start + batch_size]) for start in range(0, len(rollouts), batch_size)
+    ]
+    return [each.sigmoid().tolist() for inputs in batches for each in plain_log_odds(model, inputs)]
+
+
+@torch.no_grad()
+def cached_prefix_scores(model: ProcessRewardModel, problem: Problem) -> list[list[float]]:
+    """A stronger baseline: the images and the question once, then each candidate on a copy of that cache."""
+    settings, backbone = model.settings, model.backbone
+    text = prompt(model, problem.question, [""], len(problem.images)).removesuffix(" <prm>")
+    images = {"images": [[load_image(image) for image in problem.images]]} if problem.images else {}
+    inputs = model.processor(text=[text], **images, add_special_tokens=False, return_tensors="pt").to(backbone.device)
+    cache = backbone(**inputs, use_cache=True, logits_to_keep=1).cache
+    tokenizer, scores = getattr(model.processor, "tokenizer", model.processor), []
+    for steps in problem.steps:
+        rest = " " + "\n\n".join(f"{step.strip()}<prm>" for step in steps)
+        ids = tokenizer(rest, add_special_tokens=False, return_tensors="pt").input_ids.to(backbone.device)
+        markers = (ids[0] == settings.marker_id).nonzero()[:, 0]
+        logits = backbone(input_ids=ids, cache=copy.deepcopy(cache), use_cache=True, logits_to_keep=markers).logits[0]
+        scores.append((logits[:, settings.yes_id] - logits[:, settings.no_id]).float().sigmoid().tolist())
+    return scores

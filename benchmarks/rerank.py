@@ -1,0 +1,110 @@
+"""Best-of-N beside the plain way and beside reuse of the prefix's cache.
+
+python -m benchmarks.rerank CANDIDATES [--solutions FILE --candidates N] [--tiles 5|1|0] [--problems K] [--cli]
+
+With --solutions, each problem keeps its question and image and takes N solutions of 200 to 300 tokens from FILE.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.plain_model import cached_prefix_scores, plain_scores
+from benchmarks.timing import timed
+from hf_bis import Problem, ProcessRewardModel, load_image, load_problems
+
+BACKBONE = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def smolvlm(tiles: int) -> ProcessRewardModel:
+    """SmolVLM-256M with four tiles and a thumbnail, or with the thumbnail alone."""
+    options = {"size": {"longest_edge": 1024}} if tiles == 5 else {"do_image_splitting": False}
+    return ProcessRewardModel.from_backbone(BACKBONE, processor_kwargs=options)
+
+
+def with_tiles(problems: list[Problem], tiles: int) -> list[Problem]:
+    """The problems whose image gives that many tiles; with 0, all of them without images."""
+    if tiles == 0:
+        return [replace(problem, images=[]) for problem in problems]
+    sizes = [load_image(problem.images[0]).size for problem in problems]
+    return [
+        problem for problem, size in zip(problems, sizes, strict=True) if tiles == 1 or min(size) > max(size) * 0.52
+    ]
+
+
+def borrow_solutions(model: ProcessRewardModel, problems: list[Problem], path: str, count: int) -> list[Problem]:
+    """Give each problem `count` real solutions of about 250 tokens, those of one donor problem together."""
+    tokenizer = model.processor.tokenizer
+    pool = [
+        steps
+        for donor in load_problems(path)
+        for steps in dict.fromkeys(map(tuple, donor.steps))
+        if 200 <= len(tokenizer("\n\n".join(steps)).input_ids) <= 300
+    ]
+    return [replace(each, candidates=pool[at * count : (at + 1) * count]) for at, each in enumerate(problems)]
+
+
+def time_cli(model: ProcessRewardModel, problems: list[Problem]) -> float:
+    """`hf-bis rerank` as a whole process, loading included."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, rows = Path(name), []
+        model.save_pretrained(folder / "model")
+        for index, problem in enumerate(problems):
+            for image in problem.images:
+                load_image(image).save(folder / f"{index}.png")
+            image = f"{index}.png" if problem.images else None
+            rows.append({"question": problem.question, "image": image, "solutions_splits": problem.steps})
+        (folder / "data.json").write_text(json.dumps(rows))
+        command = [sys.executable, "-m", "hf_bis", "rerank", "model", "data.json", "--output", "out"]
+        return timed(lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True))[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--solutions")
+    parser.add_argument("--candidates", type=int, nargs="+", default=[16])
+    parser.add_argument("--tiles", type=int, choices=[0, 1, 5], default=5)
+    parser.add_argument("--problems", type=int, default=1)
+    parser.add_argument("--skip", type=int, default=0, help="Problems to pass over first.")
+    parser.add_argument("--cli", action="store_true")
+    options = parser.parse_args()
+    model = smolvlm(options.tiles)
+    every = with_tiles(load_problems(options.data), options.tiles)[: options.skip + options.problems]
+    print(f"{torch.get_num_threads()} threads, {model.backbone.dtype}, {options.tiles} tiles")
+    model.score("Warm up.", [["One step."]], images=every[0].images)
+    for count in options.candidates:
+        problems = borrow_solutions(model, every, options.solutions, count) if options.solutions else every
+        compare(model, problems[options.skip :], cli=options.cli)
+
+
+def compare(model: ProcessRewardModel, problems: list[Problem], *, cli: bool) -> None:
+    """Print one line of timings. The ways take turns on each problem."""
+    ways = {
+        "hf_bis": lambda problem: model.score(problem.question, problem.candidates, images=problem.images),
+        "plain": lambda problem: plain_scores(model, problem),
+        "cached prefix": lambda problem: cached_prefix_scores(model, problem),
+    }
+    seconds, worst = dict.fromkeys(ways, 0.0), 0.0
+    for problem in problems:
+        flat = []
+        for name, way in ways.items():
+            spent, scores = timed(lambda way=way, problem=problem: way(problem))
+            seconds[name] += spent
+            flat.append(torch.tensor([score for each in scores for score in each]))
+        worst = max(worst, *(float((flat[0] - other).abs().max()) for other in flat[1:]))
+    ours = seconds.pop("hf_bis")
+    others = ", ".join(f"{name} {spent:.1f} s ({spent / ours:.2f}x)" for name, spent in seconds.items())
+    command = f", CLI {time_cli(model, problems):.1f} s" if cli else ""
+    size = f"{len(problems)} problems x {len(problems[0].candidates)}"
+    print(f"{size}: hf_bis {ours:.1f} s, {others}{command}; scores differ by at most {worst:.0e}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""Step metrics on scored problems, with intervals over questions and a threshold whose origin is named."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from hf_bis.curation.splitting import held_out_rows
+from hf_bis.data.images import image_key
+from hf_bis.data.problems import Problem
+from hf_bis.errors import InputError
+from hf_bis.evaluation.intervals import RESAMPLES, Estimate, bootstrap_weights, percentile_estimate
+from hf_bis.evaluation.step_metrics import LabelledSteps, StepMetrics
+from hf_bis.evaluation.thresholds import best_threshold
+from hf_bis.text_table import format_table
+
+TITLES = {
+    "overall_f1": "overall F1 (sources weighted by steps)",
+    "pooled_macro_f1": "pooled macro-F1",
+    "auc": "AUC",
+    "first_error_f1": "first-error F1 (ProcessBench)",
+}
+
+
+@dataclass(frozen=True)
+class ThresholdChoice:
+    """How the threshold is chosen.
+
+    Attributes:
+        value: A threshold that was fixed beforehand.
+        origin: Where that value comes from, for the output.
+        held_out: Instead, tune it on this share of the questions, and judge on the others.
+        on_test: Instead, tune it on the very rows that are judged, as the paper's authors' script does.
+        seed: Chooses the held-out questions and the resamples.
+    """
+
+    value: float = 0.5
+    origin: str = "given"
+    held_out: float | None = None
+    on_test: bool = False
+    seed: int = 0
+
+
+class Judged:
+    """One model's scores on the problems that are judged, with its threshold."""
+
+    def __init__(self, problems: Sequence[Problem], choice: ThresholdChoice) -> None:
+        self.seed, self.threshold, self.origin = choice.seed, choice.value, choice.origin
+        if choice.held_out is not None:
+            tuning = held_out_rows(question_keys(problems), choice.held_out, choice.seed)
+            self.threshold = best_threshold(
+                *solutions_of([each for each, tune in zip(problems, tuning, strict=True) if tune])
+            )
+            self.origin = f"tuned on {choice.held_out:.0%} of the questions, which are not judged"
+            problems = [each for each, tune in zip(problems, tuning, strict=True) if not tune]
+        elif choice.on_test:
+            self.threshold = best_threshold(*solutions_of(problems))
+            self.origin = "tuned on the test set (the authors' protocol), so F1 is optimistic"
+        self.steps = LabelledSteps(*solutions_of(problems))
+        self.unscored = sum(
+            math.isnan(score) for each in problems for scores in each.step_scores or () for score in scores
+        )
+        questions = np.unique(question_keys(problems), return_inverse=True)[1]
+        self.questions = int(questions.max()) + 1
+        self._question = np.repeat(questions, [len(each.candidates) for each in problems])
+
+    def figures(self, question_weights: np.ndarray | None = None) -> np.ndarray:
+        """The figures named in `TITLES`, then each source's macro-F1."""
+        weights = None if question_weights is None else question_weights[self._question]
+        metrics: StepMetrics = self.steps.metrics(self.threshold, weights)
+        return np.array([*(getattr(metrics, name) for name in TITLES), *metrics.per_source.values()])
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Step metrics with 95% bootstrap intervals over questions, or the differences between two models' metrics."""
+
+    metrics: dict[str, Estimate]
+    per_source: dict[str, Estimate]
+    threshold: float
+    threshold_origin: str
+    questions: int
+    steps: int
+    unscored_steps: int
+
+    def rows(self) -> list[tuple[str, Estimate]]:
+        """Each figure under its full name."""
+        named = [(TITLES[name], estimate) for name, estimate in self.metrics.items()]
+        return named + [(f"macro-F1 on {source}", estimate) for source, estimate in self.per_source.items()]
+
+    def __str__(self) -> str:
+        table = format_table([("metric", "% [95% interval]"), *((name, str(each)) for name, each in self.rows())])
+        unscored = f" {self.unscored_steps:,} steps past the length limit are left out." if self.unscored_steps else ""
+        return (
+            f"{table}\n\nThreshold {self.threshold:.4g}: {self.threshold_origin}.\n"
+            f"{self.steps:,} labelled steps of {self.questions:,} questions; intervals resample the questions.{unscored}"
+        )
+
+
+def evaluate(judged: Judged, minus: Judged | None = None) -> Evaluation:
+    """A model's figures or, with `minus`, their lead over another's on the same resamples."""
+
+    def figures(weights: np.ndarray | None) -> np.ndarray:
+        return judged.figures(weights) - (minus.figures(weights) if minus else 0)
+
+    resamples = tqdm(bootstrap_weights(judged.questions, judged.seed), "Resampling", RESAMPLES, leave=False, delay=2)
+    resampled = np.array([figures(weights) for weights in resamples])
+    estimates = [percentile_estimate(value, column) for value, column in zip(figures(None), resampled.T, strict=True)]
+    return Evaluation(
+        metrics=dict(zip(TITLES, estimates, strict=False)),
+        per_source=dict(zip(judged.steps.source_names, estimates[len(TITLES) :], strict=True)),
+        threshold=judged.threshold,
+        threshold_origin=judged.origin,
+        questions=judged.questions,
+        steps=len(judged.steps.scores),
+        unscored_steps=judged.unscored,
+    )
+
+
+def check_comparable(first: Sequence[Problem], second: Sequence[Problem]) -> None:
+    """Raise unless both hold the same problems, labels and scored steps, in the same order."""
+
+    def identity(problems: Sequence[Problem]) -> list[object]:
+        return [[(each.question, each.steps) for each in problems], solutions_of(problems)[1:]]
+
+    if identity(first) != identity(second):
+        raise InputError("The two runs did not score the same labelled steps, so they cannot be paired.")
+
+
+def question_keys(problems: Sequence[Problem]) -> np.ndarray:
+    """A 64-bit hash of each problem's question and images."""
+    texts = ("\0".join([each.question, *map(image_key, each.images)]) for each in problems)
+    return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in texts], np.uint64)
+
+
+def solutions_of(problems: Sequence[Problem]) -> tuple[list[Sequence[float]], list[list[int]], list[str]]:
+    """The arguments of `step_metrics`. A step that was left unscored becomes neutral."""
+    scores, labels, sources = [], [], []
+    for problem in problems:
+        if problem.step_labels is None or problem.step_scores is None:
+            raise InputError(f"{problem.name} has no step {'labels' if problem.step_labels is None else 'scores'}.")
+        for own_scores, own_labels in zip(problem.step_scores, problem.step_labels, strict=True):
+            if len(own_scores) != len(own_labels):
+                raise InputError(f"{problem.name} has {len(own_scores)} scores for {len(own_labels)} labels.")
+            scores.append(own_scores)
+            labels.append([0 if math.isnan(s) else label for s, label in zip(own_scores, own_labels, strict=True)])
+            sources.append(problem.source)
+    return scores, labels, sources

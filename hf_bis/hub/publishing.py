@@ -1,0 +1,112 @@
+"""One atomic commit to a Hub repo, with safe visibility and retries."""
+
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import validate_repo_id
+
+from hf_bis.errors import InputError
+
+_ATTEMPTS = 6
+# Someone else committed first, or the Hub is busy. The client retries neither for a commit.
+_TRY_AGAIN = (409, 412, 429, 500, 502, 503, 504)
+
+
+class Repo:
+    """A repo that may not exist yet. Making this object checks all that can be checked, and changes nothing.
+
+    Args:
+        repo_id: Its name.
+        kind: `model` or `dataset`.
+        private: None makes a new repo private and leaves an existing one as it is.
+        token: A token with write access; by default the logged-in user's.
+        revision: The branch to commit to.
+    """
+
+    def __init__(
+        self,
+        repo_id: str,
+        kind: Literal["model", "dataset"],
+        *,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        revision: str | None = None,
+    ) -> None:
+        try:
+            validate_repo_id(repo_id)
+        except HFValidationError as error:
+            raise InputError(str(error)) from error
+        token = get_token() if token in (None, True) else token
+        if not token:
+            raise InputError("Pushing to the Hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
+        self._api, self._kind, self._private, self._revision = HfApi(token=token), kind, private, revision
+        self.id = repo_id if "/" in repo_id else f"{self._api.whoami()['name']}/{repo_id}"
+        self._check_visibility()
+
+    def commit(
+        self,
+        files: dict[str, Path | bytes],
+        update_card: Callable[[str, list[str]], str],
+        is_replaced: Callable[[str], bool],
+        message: str,
+    ) -> CommitInfo:
+        """Create the repo if needed, then add and remove files and update the card, all or nothing.
+
+        Args:
+            files: The content of each path in the repo.
+            update_card: Makes the new README from the current one and the repo's current files.
+            is_replaced: Whether a file that is in the repo and not in `files` must go.
+            message: The commit message.
+        """
+        api, kind = self._api, self._kind
+        api.create_repo(self.id, repo_type=kind, private=self._private is not False, exist_ok=True)
+        # It may have been created since the first look.
+        if self._check_visibility() and self._private is False:
+            warnings.warn(f"{self.id} exists and stays private; make it public in its settings.", stacklevel=3)
+        if self._revision:
+            api.create_branch(self.id, repo_type=kind, branch=self._revision, exist_ok=True)
+        additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+        for attempt in range(_ATTEMPTS):
+            try:
+                head = api.repo_info(self.id, repo_type=kind, revision=self._revision).sha
+                present = api.list_repo_files(self.id, repo_type=kind, revision=head)
+                card = ""
+                if "README.md" in present:
+                    readme = api.hf_hub_download(self.id, "README.md", repo_type=kind, revision=head)
+                    card = Path(str(readme)).read_text(encoding="utf-8-sig")
+                operations = [
+                    *(CommitOperationDelete(name) for name in present if name not in files and is_replaced(name)),
+                    *additions,
+                    CommitOperationAdd("README.md", update_card(card, present).encode()),
+                ]
+                return api.create_commit(
+                    self.id,
+                    operations,
+                    commit_message=message,
+                    repo_type=kind,
+                    revision=self._revision,
+                    parent_commit=head,
+                )
+            except HfHubHTTPError as error:
+                if error.response.status_code not in _TRY_AGAIN or attempt == _ATTEMPTS - 1:
+                    raise
+                time.sleep(0.25 * 2**attempt)
+        raise AssertionError("The last attempt returns or raises.")
+
+    def _check_visibility(self) -> bool:
+        """Whether the repo exists and is private. Raises if it is public against the user's wish."""
+        try:
+            private = bool(self._api.repo_info(self.id, repo_type=self._kind).private)
+        except RepositoryNotFoundError:
+            return False
+        if self._private and not private:
+            raise InputError(
+                f"{self.id} exists and is public, so nothing was uploaded. Make it private in its settings, or push "
+                "to another repo."
+            )
+        return private

@@ -1,0 +1,100 @@
+"""Writes rows as Parquet shards that hold their images, or only name them, and no local path."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from hf_bis.data.image_references import ABSOLUTE_PATH, path_parts, split_reference
+from hf_bis.data.image_roots import open_root
+from hf_bis.data.images import check_image, read_image_bytes
+from hf_bis.data.schema import IMAGE, features_of
+from hf_bis.data.writers import ROW_GROUP_BYTES, write_parquet
+from hf_bis.errors import InputError
+
+
+def write_shards(tables: Iterable[pa.Table], folder: Path, *, embed_images: bool, max_shard_bytes: int) -> list[Path]:
+    """Write all rows into `folder`, holding about one row group in memory. Each embedded image is checked."""
+    prepared = _embedded(tables) if embed_images else map(_named, tables)
+    paths: list[Path] = []
+    with tqdm(desc="Preparing shards", unit=" rows", delay=2, leave=False) as bar:
+
+        def one_shard(first: pa.Table) -> Iterator[pa.Table]:
+            size = 0
+            for table in chain([first], prepared):
+                yield table
+                bar.update(len(table))
+                if (size := size + table.nbytes) >= max_shard_bytes:
+                    return
+
+        for first in prepared:
+            features = features_of(first.schema, decode_images=True)
+            paths.append(folder / f"{len(paths)}.parquet")
+            write_parquet(
+                paths[-1], one_shard(first), {"huggingface": json.dumps({"info": {"features": features.to_dict()}})}
+            )
+    return paths
+
+
+def _embedded(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    @lru_cache(maxsize=8)
+    def content(path: str | None, data: bytes | None) -> bytes:
+        data = read_image_bytes({"path": path, "bytes": data})
+        check_image(data, split_reference(path or "(embedded)")[1])
+        return data
+
+    for table in tables:
+        if "images" not in table.column_names:
+            yield table
+            continue
+        start, size, rows = 0, 0, []
+        for index, images in enumerate(table["images"]):
+            try:
+                rows.append(
+                    [
+                        {"bytes": content(image["path"], image["bytes"]), "path": _file_name(image["path"])}
+                        for image in images.as_py() or ()
+                    ]
+                )
+            except InputError as error:
+                name = f"Rollout {table['id'][index]}" if "id" in table.column_names else "A row"
+                raise type(error)(f"{name}: {error} Nothing was pushed.") from error
+            size += sum(len(image["bytes"]) for image in rows[-1])
+            if size >= ROW_GROUP_BYTES // 4 or index == len(table) - 1:
+                yield _with_images(table.slice(start, len(rows)), pa.array(rows, pa.list_(IMAGE)))
+                start, size, rows = index + 1, 0, []
+
+
+def _named(table: pa.Table) -> pa.Table:
+    if "images" not in table.column_names:
+        return table
+    rows = [[_public_name(image) for image in images or ()] for images in table["images"].to_pylist()]
+    return _with_images(table, pa.array(rows, pa.list_(pa.string())))
+
+
+def _with_images(table: pa.Table, images: pa.Array) -> pa.Table:
+    return table.set_column(table.column_names.index("images"), "images", images)
+
+
+def _file_name(path: str | None) -> str | None:
+    return path_parts(path)[-1] if path else None
+
+
+def _public_name(image: dict[str, Any]) -> str:
+    """A path that finds the image under its root and says nothing about the machine."""
+    if not image["path"]:
+        raise InputError("An embedded image has no name, so the light form could not refer to it.")
+    root, written = split_reference(image["path"])
+    if root and not re.match(ABSOLUTE_PATH, written) and ".." not in path_parts(written):
+        return written
+    if root:
+        with suppress(InputError):
+            return open_root(root).find(written)[1]
+    return "/".join(path_parts(written)[-max(root.depth if root else 1, 1) :])

@@ -1,0 +1,97 @@
+"""`PRMTrainingArguments`: the arguments of `Trainer`, with the paper's recipe as their defaults."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from hf_bis.errors import InputError, check_choice
+
+PAPER_ROLLOUTS_PER_UPDATE = 512
+_MICRO_BATCH = 32
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(repr=False)
+class PRMTrainingArguments(TrainingArguments):
+    """`TrainingArguments` for a process reward model. Each field's help text is in its metadata.
+
+    An update holds 512 rollouts unless you set `rollouts_per_update`, or set `per_device_train_batch_size` and
+    `gradient_accumulation_steps`, which count rollouts as they count samples in any `Trainer`. None of them affects
+    GPU memory; `token_budget` does.
+    """
+
+    rollouts_per_update: int | None = _option(
+        None, "Rollouts in one optimizer update, over all processes. Default 512."
+    )
+    token_budget: int | None = _option(None, "Tokens in one forward pass. Default 16384 on a GPU, 2048 on a CPU.")
+    group_by_question: bool = _option(True, "Keep a question's rollouts together, so that its prefix is computed once.")
+    labels: str = _option("hard", "hard: 1 above label_threshold, else 0. soft: the MC score itself.")
+    label_threshold: float = _option(0.0, "A step is right when its MC score is above this.")
+    freeze_vision_tower: bool = _option(True, "Train only the projector and the language model.")
+    lora_rank: int | None = _option(None, "Train a LoRA adapter of this rank instead of all weights.")
+    lora_alpha: int | None = _option(None, "The adapter's scale. Default twice the rank.")
+
+    learning_rate: float = _option(1e-5, "Peak learning rate of AdamW.")
+    weight_decay: float = _option(0.05, "Weight decay of AdamW.")
+    lr_scheduler_type: str = _option("cosine", "The learning-rate schedule.")
+    warmup_steps: float = _option(0.05, "Warm-up updates, or below 1 their share of all updates.")
+    num_train_epochs: float = _option(1.0, "Passes over the rollouts.")
+    per_device_train_batch_size: int | None = _option(None, "Rollouts that a process prepares at once.")
+    gradient_accumulation_steps: int | None = _option(None, "Such batches per process in one update.")
+    bf16: bool | None = _option(None, "Mixed bfloat16 precision. Default on for a GPU that supports it.")
+    dataloader_num_workers: int | None = _option(None, "Processes that prepare images. Default 4 on a GPU, else 0.")
+    logging_steps: float = _option(1, "Updates between logs.")
+    save_steps: float = _option(50, "Updates between checkpoints.")
+    save_total_limit: int | None = _option(2, "Checkpoints to keep; the best one is always kept.")
+    hub_strategy: str = _option("end", "Only end: the model is pushed when it is saved, never a checkpoint.")
+
+    def __post_init__(self) -> None:
+        check_choice("labels", self.labels, ("hard", "soft"))
+        check_choice("hub_strategy", self.hub_strategy, ("end",))
+        if not 0 <= self.label_threshold < 1:
+            raise InputError(f"label_threshold is {self.label_threshold}; it must be at least 0 and below 1.")
+        if self.auto_find_batch_size:
+            raise InputError("auto_find_batch_size has no effect on memory here; lower token_budget instead.")
+        self._size_updates()
+        on_gpu = torch.cuda.is_available() and not self.use_cpu
+        if self.bf16 is None:
+            self.bf16 = on_gpu and not self.fp16 and torch.cuda.is_bf16_supported()
+        if self.dataloader_num_workers is None:
+            self.dataloader_num_workers = 4 if on_gpu else 0
+        own_checkpointing = isinstance(self.fsdp_config, dict) and self.fsdp_config.get("activation_checkpointing")
+        if self.activation_checkpointing is None and self.gradient_checkpointing is None:  # type: ignore[has-type]
+            self.activation_checkpointing = on_gpu and not own_checkpointing
+        # Without this, accelerate runs each process that torchrun starts on a CPU as a training of its own.
+        if not torch.accelerator.is_available():
+            self.use_cpu = True
+        super().__post_init__()
+
+    def _size_updates(self) -> None:
+        total, batch, accumulation = (
+            self.rollouts_per_update,
+            self.per_device_train_batch_size,
+            self.gradient_accumulation_steps,
+        )
+        if any(value is not None and value < 1 for value in (total, batch, accumulation, self.token_budget)):
+            raise InputError("Batch sizes, accumulation steps and the token budget must be at least 1.")
+        processes = int(os.environ.get("WORLD_SIZE", 1))
+        if total is None:
+            total = (
+                (batch or 8) * (accumulation or 1) * processes if batch or accumulation else PAPER_ROLLOUTS_PER_UPDATE
+            )
+        share = math.ceil(total / processes)
+        batch = batch or math.ceil(share / (accumulation or math.ceil(share / _MICRO_BATCH)))
+        if accumulation and accumulation != math.ceil(share / batch):
+            raise InputError(
+                f"{accumulation} batches of {batch} on {processes} processes do not make rollouts_per_update={total}. "
+                "Set only rollouts_per_update."
+            )
+        self.rollouts_per_update, self.per_device_train_batch_size = total, batch
+        self.gradient_accumulation_steps = math.ceil(share / batch)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from hf_bis.curation.formula import Terms, bis_terms, tally
-from hf_bis.data.image_references import PROTOCOL
+from hf_bis.data.rooting import written_paths
 from hf_bis.data.schema import image_parts, list_lengths, list_offsets, single
 from hf_bis.data.validation import USABLE, CheckedScores
 
@@ -120,14 +120,8 @@ def _hash_rows(values: pa.Array, counts: np.ndarray) -> np.ndarray:
 
 def _hash_images(table: pa.Table) -> np.ndarray:
     data, paths, counts = image_parts(table)
-    first = paths[0].as_py() if len(paths) else None
-    if first and first.startswith(f"{PROTOCOL}://"):
-        # The root differs between machines, so it is left out. A batch nearly always has a single one.
-        prefix = "/".join(first.split("/", 3)[:3]) + "/"
-        if pc.all(pc.starts_with(paths, prefix)).as_py():
-            paths = pc.binary_slice(paths.cast(pa.binary()), len(prefix), 2**31)
-        else:
-            paths = pc.replace_substring_regex(paths, f"^{PROTOCOL}://[^/]*/", "")
+    # The root differs between machines, so it is left out.
+    paths = written_paths(paths)
     if data.null_count < len(data):
         # The end of an image file is checksums or compressed data, so it tells images apart without reading them.
         paths = pc.coalesce(pc.binary_slice(data, -256, 2**31), paths.cast(pa.binary()))

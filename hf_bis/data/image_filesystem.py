@@ -14,6 +14,13 @@ class ImageFileSystem(AbstractFileSystem):
 
     protocol = PROTOCOL
 
+    def glob(self, path: str, *_: Any, **__: Any) -> list[str]:
+        """A star in a file's name is not a pattern."""
+        return [path]
+
+    def isdir(self, path: str) -> bool:
+        return False
+
     def _open(self, path: str, mode: str = "rb", **_: Any) -> io.BytesIO:
         if mode != "rb":
             raise PermissionError("Image references are read-only.")

@@ -4,11 +4,13 @@ A reference is `hfbis://<root>/<path as the data file wrote it>`. Only `image_ro
 whoever opens it, `datasets` included, stays inside the root.
 """
 
+import re
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 PROTOCOL = "hfbis"
-REFERENCE_PREFIX = rf"^{PROTOCOL}://[^/]*/"
+# Stands for the first slash of an absolute path, because `datasets` folds two slashes into one.
+LEADING_SLASH = "%2F"
 ABSOLUTE_PATH = r"^([/\\]|[A-Za-z]:[/\\])"
 
 
@@ -29,6 +31,10 @@ class RootSpec:
         """What stands before the written path in a reference."""
         return f"{PROTOCOL}://{self.depth}+{quote(self.location, safe='')}/"
 
+    def reference(self, written: str) -> str:
+        """The reference to a path under this root."""
+        return self.prefix + re.sub("^/", LEADING_SLASH, written)
+
 
 # Stands for the root of rows that were merged from corpora with different roots.
 SEVERAL_ROOTS = RootSpec("")
@@ -40,7 +46,7 @@ def split_reference(path: str) -> tuple[RootSpec | None, str]:
         return None, path
     _, _, root, written = path.split("/", 3)
     depth, _, location = root.partition("+")
-    return RootSpec(unquote(location), int(depth)), written
+    return RootSpec(unquote(location), int(depth)), re.sub(f"^{LEADING_SLASH}", "/", written)
 
 
 def path_parts(written: str) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 import numpy as np
@@ -34,6 +34,9 @@ class ScoredStep(msgspec.Struct, gc=False):
     step: str | None = None
     score: float | None = None
     num_mc_total: int | None = None
+
+
+_Turn = TypedDict("_Turn", {"from": str, "value": str | list[float | bool | None] | None})
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ LAYOUTS = (
     ),
     Layout(
         ("conversations",),
-        {"conversations": list[dict[str, Any]]},
+        {"conversations": list[_Turn]},
         _from_text(parse_conversation, "conversations"),
         needs_question=False,
     ),

@@ -147,5 +147,5 @@ def _problem(record: dict[str, Any], names: dict[str, tuple[str, ...]], default_
 
 def _rooted(problem: Problem, root: RootSpec) -> Problem:
     entries: Any = problem.images
-    images = [each if each["bytes"] else root.prefix + split_reference(each["path"])[1] for each in entries]
+    images = [each if each["bytes"] else root.reference(split_reference(each["path"])[1]) for each in entries]
     return replace(problem, images=images)

@@ -59,8 +59,6 @@ def _parse_mmprm(text: str, scores: list[Any]) -> Parsed:
     match = re.match(rf"(?:<image>\s*)*{MMPRM_QUESTION}(.*?){MMPRM_PROCESS}(.*)", text, re.DOTALL)
     if not match:
         raise ValueError("the human turn has no 'Question: ' and 'Process: '.")
-    if not all(isinstance(score, int | float | None) for score in scores):
-        raise ValueError(f"the gpt turn must be a list of numbers; found {scores!r:.40}.")
     *steps, rest = match[2].split(MMPRM_MARKER)
     if rest.strip():
         raise ValueError(f"the last step does not end in {MMPRM_MARKER}.")

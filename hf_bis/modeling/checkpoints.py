@@ -101,7 +101,7 @@ def _find(name: str, filename: str, hub: dict[str, Any]) -> Path | None:
     except RemoteEntryNotFoundError:
         return None
     except FileNotFoundError:
-        # Offline, a file that is not in the cache cannot be told from one that does not exist.
+        # Offline or behind a mirror, a missing file looks like a failed download. Reaching the repo tells them apart.
         if filename == SETTINGS_FILE:
-            raise
+            hf_hub_download(name, "config.json", **hub)
         return None

@@ -75,7 +75,7 @@ def make_packs(
         size = sum(len(branch.ids) - branch.shared for branch in tree)
         for position, branch in enumerate(tree):
             cost = len(branch.ids) - branch.shared if family else max(len(each.ids) for each in tree)
-            full = used + (cost if carry or position else size) > token_budget
+            full = cost > 0 and used + (cost if carry or position else size) > token_budget
             if branches and (full or (family is None and not position)):
                 yield Pack(branches, join_images(images, family), continues=carry and branch.shared > 0)
                 branches, images, used = [], [], 0

@@ -14,20 +14,13 @@ from hf_bis.evaluation.benchmark import solutions_of
 from hf_bis.evaluation.step_metrics import step_metrics
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.ranking.ranking import rank_scores
-from hf_bis.study.task import PICTURE_SIZE, Source, make_problems, make_rollouts
+from hf_bis.study.task import Source, make_problems, make_rollouts
+from hf_bis.study.testbed import BACKBONE, PROCESSOR_KWARGS
 from hf_bis.text_table import format_table
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.trainer import PRMTrainer
 
-BACKBONE = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# One tile at the picture's own size. SmolVLM makes a token of every 64 x 64 pixels.
-PROCESSOR_KWARGS: dict[str, Any] = {
-    "do_image_splitting": False,
-    "size": {"longest_edge": PICTURE_SIZE},
-    "max_image_size": {"longest_edge": PICTURE_SIZE},
-    "image_seq_len": (PICTURE_SIZE // 64) ** 2,
-}
-SOURCES = (Source("large-digits", 2, misread=0.25), Source("small-digits", 2, misread=0.3, font_size=80, clutter=3))
+SOURCES = (Source("large-digits", 2, misread=0.08), Source("small-digits", 2, misread=0.09, font_size=80, clutter=3))
 CANDIDATES = 16
 
 
@@ -50,11 +43,11 @@ class DemoResult:
 
 
 def run_demo(
-    output: Path, say: Callable[[str], None], *, backbone: str = BACKBONE, questions: int = 200, seed: int = 0
+    output: Path, say: Callable[[str], None], *, backbone: str = BACKBONE, questions: int = 160, seed: int = 0
 ) -> DemoResult:
     """Run the demo in `output`, with `questions` training pictures, telling `say` about each stage."""
     say(f"1/4 Drawing {questions} pictures, solving them, and continuing each step {CANDIDATES} times")
-    selection = select(make_rollouts(SOURCES, questions // len(SOURCES), 16, seed), 0.25, seed=seed)
+    selection = select(make_rollouts(SOURCES, questions // len(SOURCES), 32, seed), 0.25, seed=seed)
     selection.write(output / "subset.parquet")
     selection.write_report(output / "report.html")
     say(f"2/4 Selected by BIS\n{selection.summary}\n3/4 Training {backbone}")
@@ -64,7 +57,7 @@ def run_demo(
     arguments = PRMTrainingArguments(
         str(output / "model"),
         learning_rate=1e-4,
-        rollouts_per_update=8,
+        rollouts_per_update=16,
         logging_steps=10,
         save_strategy="no",
         seed=seed,
@@ -76,7 +69,7 @@ def run_demo(
 
     say(f"4/4 Loading the saved model and reranking Best-of-{CANDIDATES}")
     model = ProcessRewardModel.from_pretrained(output / "model")
-    problems = make_problems(SOURCES, max(questions // 8, 2), CANDIDATES, misread=0.5, seed=seed)
+    problems = make_problems(SOURCES, max(questions // 5, 2), CANDIDATES, misread=0.5, seed=seed)
     scores = list(tqdm(model.score_many(problems), "Reranking", len(problems), unit="problem"))
     problems = [replace(problem, step_scores=each) for problem, each in zip(problems, scores, strict=True)]
     rankings = [rank_scores(each, problem.steps) for problem, each in zip(problems, scores, strict=True)]
@@ -91,7 +84,7 @@ def run_demo(
     }
     write_json(output / "results.json", figures)
     labels: Any = problems[0].step_labels
-    shown = next((each for each in rankings[0] if labels[each.index][:2] == [1, -1]), rankings[0][0])
+    shown = next((each for each in rankings[0] if labels[each.index][:3] == [1, 1, -1]), rankings[0][0])
     return DemoResult(
         figures, f"A solution to the first problem, whose digits add up to {problems[0].answer}:\n{shown}"
     )

@@ -71,23 +71,23 @@ class Puzzle:
         return Solution(made, sum(self.values) if rng.random() < self.source.luck else sum(made))
 
     def steps(self, solution: Solution) -> list[str]:
-        """The solution as text: a step per reading, the sum, and the answer."""
+        """The solution as text: an opening, a step per reading, the sum, and the answer."""
         wordings = _READINGS[: self.source.wordings]
         readings = [self._rng.choice(wordings).format(*pair) for pair in zip(_COLOURS, solution.readings, strict=False)]
         total = f"{' + '.join(map(str, solution.readings))} = {sum(solution.readings)}"
-        return [*readings, total, f"The answer is {solution.answer}"]
+        return ["I read the digits first", *readings, total, f"The answer is {solution.answer}"]
 
     def truth(self, solution: Solution) -> list[int]:
         """1 for each step up to the first misreading, and -1 from there on."""
-        pairs = enumerate(zip(solution.readings, self.values, strict=True))
-        length = len(self.values) + 2
+        pairs = enumerate(zip(solution.readings, self.values, strict=True), start=1)
+        length = len(self.values) + 3
         first = next((index for index, (read, value) in pairs if read != value), length)
         return [1] * first + [-1] * (length - first)
 
     def mc_scores(self, solution: Solution) -> list[float]:
         """For each step, the share of continuations from it that end in the right answer."""
         right = sum(self.values)
-        prefixes = [solution.readings[:count] for count in range(1, len(self.values) + 2)]
+        prefixes = [solution.readings[:count] for count in range(len(self.values) + 2)]
         shares = [
             sum(self.solve(made).answer == right for _ in range(CONTINUATIONS)) / CONTINUATIONS for made in prefixes
         ]

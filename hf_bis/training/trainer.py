@@ -73,10 +73,6 @@ class PRMTrainer(Trainer):
         super().__init__(model.backbone, args, None, train_dataset, eval_dataset, model.processor, **trainer_kwargs)
         self.add_callback(self.progress)
         self.add_callback(NoInputGradients())
-        self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if self.is_fsdp_enabled:
-            # Deferring the reduction would keep every gradient whole on every GPU.
-            self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint=True` takes the last checkpoint that was written whole."""
@@ -88,6 +84,9 @@ class PRMTrainer(Trainer):
             if folder is None or not is_whole(folder):
                 raise InputError(f"There is no whole checkpoint to resume from in {folder or self.args.output_dir}.")
             resume = str(folder)
+        if self.is_fsdp_enabled:
+            # Deferring the reduction would keep every gradient whole on every GPU.
+            self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         record = self.reward_model.settings.training
         record.update(describe_run(self.train_dataset, len(self._rows.rows), self.args))
         output = super().train(resume, **kwargs)
@@ -224,6 +223,10 @@ class PRMTrainer(Trainer):
         budget = args.token_budget or default_token_budget(args.device)
         pixels = torch.bfloat16 if args.bf16 else torch.float32
         return Collator(model.encoder, model.step_forward.family, budget, has_images and args.world_size > 1, pixels)
+
+    @property
+    def _sharded(self) -> bool:
+        return self.is_fsdp_enabled or self.is_deepspeed_enabled
 
     @property
     def _training_collator(self) -> Collator:

@@ -40,7 +40,7 @@ def choose_files(
 ) -> tuple[list[str], dict[str, Any]]:
     """The sorted data files to read out of `listed`, and the config, split and licence that they come under."""
     header, _ = split_card(card)
-    origin = {key: header[key] for key in ("license", "license_name", "license_link") if key in header}
+    origin: dict[str, Any] = {key: header[key] for key in ("license", "license_name", "license_link") if key in header}
     names = sorted(filter(is_data_file, listed))
     configs = {config.get("config_name", "default"): config for config in header.get("configs") or []}
     splits: dict[str, list[str]] = {}
@@ -77,13 +77,14 @@ def _pick(where: str, kind: str, wanted: str | None, default: str, choices: list
 
 
 def _declared_splits(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
-    entries, splits = config.get("data_files") or [], {}
+    entries = config.get("data_files") or []
+    splits: dict[str, list[str]] = {}
     folder = f"{config['data_dir'].rstrip('/')}/" if config.get("data_dir") else ""
     for entry in [entries] if isinstance(entries, str) else entries:
         split, paths = ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
         patterns = [folder + path.replace("**/", "*") for path in ([paths] if isinstance(paths, str) else paths)]
         matches = [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
-        splits[split] = [*splits.get(split, []), *matches]  # type: ignore[has-type]
+        splits[split] = [*splits.get(split, []), *matches]
     return splits
 
 

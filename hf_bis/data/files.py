@@ -94,7 +94,8 @@ class Which:
 def find_inputs(inputs: Inputs, which: Which) -> list[Input]:
     """Resolve each input, in the order given. A file that is named twice is read once."""
     names = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    found, seen = [], set()
+    found = []
+    seen: set[tuple[str, str | None]] = set()
     for each in [_find(os.fspath(name), which) for name in names]:
         found.append(replace(each, files=[file for file in each.files if (file.location, file.member) not in seen]))
         seen.update((file.location, file.member) for file in each.files)

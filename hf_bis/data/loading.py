@@ -130,9 +130,11 @@ def _cache(file: RolloutFile, roots: Roots, path: Path) -> None:
 
 
 def _stream(shards: list[tuple[RolloutFile, Roots]]) -> Iterator[tuple[str, pa.Table]]:
+    # `datasets` finds the images to embed on a push by the features in each table's own schema.
+    metadata = features_of(SCHEMA).arrow_schema.metadata
     for file, roots in shards:
         report = FileReport()
         for table, _ in file.read(report):
-            yield f"{file.file.name}:{report.rows}", with_roots(table, *roots)
+            yield f"{file.file.name}:{report.rows}", with_roots(table, *roots).replace_schema_metadata(metadata)
         if report.skipped:
             warnings.warn(report.describe_skipped(len(report.skipped)), stacklevel=2)

@@ -1,6 +1,6 @@
 """The rollout row in Arrow, and access to its list columns without copying."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 if TYPE_CHECKING:
     from datasets import Features
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 SCHEMA = pa.schema(
@@ -30,6 +30,9 @@ def features_of(schema: pa.Schema, *, decode_images: bool = False) -> "Features"
     """The `datasets` features of a table. Images stay undecoded by default, because `filter` would open them all."""
     from datasets import Features, Image, List
 
+    from hf_bis.data.image_filesystem import embed_image_lists_on_push
+
+    embed_image_lists_on_push()
     features = Features.from_arrow_schema(schema.remove_metadata())
     if "images" in features and schema.field("images").type == pa.list_(IMAGE):
         features["images"] = List(Image(decode=decode_images))

@@ -96,7 +96,7 @@ class Evaluation:
         unscored = f" {self.unscored_steps:,} steps past the length limit are left out." if self.unscored_steps else ""
         return (
             f"{table}\n\nThreshold {self.threshold:.4g}: {self.threshold_origin}.\n"
-            f"{self.steps:,} labelled steps of {self.questions:,} questions; intervals resample the questions.{unscored}"
+            f"{self.steps:,} labelled steps of {self.questions:,} questions, which the intervals resample.{unscored}"
         )
 
 

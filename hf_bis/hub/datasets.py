@@ -112,9 +112,20 @@ def push_tables(
 def _declare(header: dict[str, Any], config_name: str, split: str, present: list[str]) -> None:
     """Add the split to the card's `configs`, keeping whatever else the repo serves."""
     configs = header["configs"] = header.get("configs") or []
-    if not configs and any(map(is_data_file, present)):
+    data_files = list(filter(is_data_file, present))
+    if data_files and not any(name.endswith(".parquet") for name in data_files):
+        raise InputError(
+            f"The repo serves {data_files[0]}, and `load_dataset` reads only one file format per repo, so nothing was "
+            "uploaded. Push to another repo."
+        )
+    if not configs and data_files:
         # Once a card lists configs, files that loaded by their names alone are served only if they are listed too.
-        configs.append({"config_name": "default", "data_files": _existing_splits(present)})
+        configs.append(
+            {
+                "config_name": "default",
+                "data_files": _existing_splits([name for name in data_files if name.endswith(".parquet")]),
+            }
+        )
     config = next((each for each in configs if each.get("config_name", "default") == config_name), None)
     if config is None:
         config = {"config_name": config_name, **({"default": True} if not configs else {})}

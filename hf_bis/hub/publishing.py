@@ -79,7 +79,7 @@ class Repo:
                 if "README.md" in present:
                     readme = api.hf_hub_download(self.id, "README.md", repo_type=kind, revision=head)
                     card = Path(str(readme)).read_text(encoding="utf-8-sig")
-                operations = [
+                operations: list[CommitOperationAdd | CommitOperationDelete] = [
                     *(CommitOperationDelete(name) for name in present if name not in files and is_replaced(name)),
                     *additions,
                     CommitOperationAdd("README.md", update_card(card, present).encode()),

@@ -54,7 +54,8 @@ def _embedded(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         if "images" not in table.column_names:
             yield table
             continue
-        start, size, rows = 0, 0, []
+        start, size = 0, 0
+        rows: list[list[dict[str, Any]]] = []
         for index, images in enumerate(table["images"]):
             try:
                 rows.append(

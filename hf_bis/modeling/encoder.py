@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from hf_bis.data.images import ImageInput, load_image
 from hf_bis.errors import InputError
 from hf_bis.modeling.settings import PRMSettings
 
-Processor = ProcessorMixin | PreTrainedTokenizerBase
+Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 
 _TURN_START = "HFBISTURNSTART"
 # No real tokenizer averages more than this, so longer text is past the limit before it is tokenised.

@@ -57,7 +57,7 @@ class Ballot:
         self._weights = np.maximum(scores, 0)
 
     def winners(self, draws: np.ndarray, *, weighted: bool) -> np.ndarray:
-        """The winning candidate in each row of ascending candidate indices, shape (draws, N). The earliest wins ties."""
+        """The winner in each row of ascending candidate indices, shape (draws, N). The earliest wins a tie."""
         groups, rows = self.groups[draws], np.arange(len(draws))[:, None]
         totals = np.zeros((len(draws), len(self.groups)))
         np.add.at(totals, (rows, groups), self._weights[draws] if weighted else 1.0)

@@ -57,11 +57,14 @@ class TrainerStudent:
 
     def learn(self, lesson: Lesson) -> Learned:
         model = ProcessRewardModel.from_backbone(self.backbone, **self.backbone_kwargs)
-        own = {"num_train_epochs": lesson.passes, "labels": "soft" if lesson.soft else "hard", "seed": lesson.seed}
+        settings: dict[str, Any] = {"save_strategy": "no", "logging_strategy": "no", **self.arguments}
+        settings |= {
+            "num_train_epochs": lesson.passes,
+            "labels": "soft" if lesson.soft else "hard",
+            "seed": lesson.seed,
+        }
         with tempfile.TemporaryDirectory() as folder:
-            args = PRMTrainingArguments(
-                folder, **{"save_strategy": "no", "logging_strategy": "no"} | self.arguments | own
-            )
+            args = PRMTrainingArguments(folder, **settings)
             trainer = PRMTrainer(model, args, self.rollouts.select(lesson.rows))
             trainer.train()
         return Learned(list(model.score_many(self.evaluation, on_overflow="nan")), trainer.progress.tokens)

@@ -17,6 +17,7 @@ PROCESSOR_KWARGS: dict[str, Any] = {
     "max_image_size": {"longest_edge": PICTURE_SIZE},
     "image_seq_len": (PICTURE_SIZE // 64) ** 2,
 }
+TRAINING_ARGUMENTS = {"learning_rate": 1e-4, "rollouts_per_update": 8}
 SOURCES = (
     Source("one-digit", 1, misread=0.04, luck=0.02, wordings=2),
     Source("two-digits", 2, misread=0.035, luck=0.03, wordings=2),

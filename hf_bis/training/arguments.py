@@ -47,6 +47,8 @@ class PRMTrainingArguments(TrainingArguments):
     gradient_accumulation_steps: int | None = _option(None, "Such batches per process in one update.")
     bf16: bool | None = _option(None, "Mixed bfloat16 precision. Default on for a GPU that supports it.")
     dataloader_num_workers: int | None = _option(None, "Processes that prepare images. Default 4 on a GPU, else 0.")
+    activation_checkpointing: bool | None = _option(None, "Recompute activations in backward. Default on for a GPU.")
+    use_cpu: bool = _option(False, "Train on the CPU although there is a GPU.")
     logging_steps: float = _option(1, "Updates between logs.")
     save_steps: float = _option(50, "Updates between checkpoints.")
     save_total_limit: int | None = _option(2, "Checkpoints to keep; the best one is always kept.")
@@ -66,7 +68,7 @@ class PRMTrainingArguments(TrainingArguments):
         if self.dataloader_num_workers is None:
             self.dataloader_num_workers = 4 if on_gpu else 0
         own_checkpointing = isinstance(self.fsdp_config, dict) and self.fsdp_config.get("activation_checkpointing")
-        if self.activation_checkpointing is None and self.gradient_checkpointing is None:  # type: ignore[has-type]
+        if self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing = on_gpu and not own_checkpointing
         # Without this, accelerate runs each process that torchrun starts on a CPU as a training of its own.
         if not torch.accelerator.is_available():

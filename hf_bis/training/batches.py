@@ -109,7 +109,9 @@ def label_targets(problem: Problem) -> list[list[float]]:
 
 
 class _Batches(torch.utils.data.Dataset):
-    """Maps a sampler's item to a micro-batch. A user's error is returned, which keeps a worker's traceback out of it."""
+    """Maps a sampler's item to a micro-batch. A user's error is returned, so that it comes without a traceback."""
+
+    collator: Collator
 
     def __getitem__(self, item: Any) -> MicroBatch | InputError:
         try:
@@ -159,6 +161,8 @@ class EvaluationBatches(_Batches):
 
 class BatchLoader(DataLoader):
     """Loads the micro-batches of a `Schedule`, an update ahead. The schedule already divides work among processes."""
+
+    dataset: "_Batches"
 
     def __init__(self, batches: _Batches, schedule: Schedule, workers: int, context: str | None) -> None:
         self.schedule = schedule

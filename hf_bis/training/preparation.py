@@ -98,7 +98,7 @@ def prepare_model(model: ProcessRewardModel, args: PRMTrainingArguments, has_ima
 
 
 def describe_run(dataset: Dataset, rollouts: int, args: PRMTrainingArguments) -> dict[str, Any]:
-    """The data and the settings that differ from the defaults. Free text could be a path or a token, and is left out."""
+    """The data, and the settings that differ from the defaults. Free text could be a path, and is left out."""
     story = public_recipe(story_of(dataset))
     data = {"rollouts": rollouts, "inputs": story.get("inputs", []), "selected_by": story.get("selected_by")}
     defaults = {each.name: each.default for each in fields(PRMTrainingArguments) if each.default is not MISSING}

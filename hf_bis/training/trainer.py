@@ -14,7 +14,7 @@ import torch
 from accelerate.utils import gather_object
 from huggingface_hub import CommitInfo
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_bis.errors import InputError
@@ -25,7 +25,7 @@ from hf_bis.modeling.model import ProcessRewardModel, default_token_budget
 from hf_bis.modeling.packing import Pack
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.batches import BatchLoader, Collator, EvaluationBatches, MicroBatch, TrainingBatches
-from hf_bis.training.evaluation import evaluation_metrics, solutions_in
+from hf_bis.training.evaluation import Solution, evaluation_metrics, solutions_in
 from hf_bis.training.loss import summed_step_loss
 from hf_bis.training.preparation import describe_run, inspect_rollouts, labelled_problems, prepare_model
 from hf_bis.training.progress import NoInputGradients, Progress
@@ -45,6 +45,7 @@ class PRMTrainer(Trainer):
     """
 
     loss_is_scaled_for_ga = True
+    control: TrainerControl
 
     def __init__(
         self,
@@ -150,7 +151,8 @@ class PRMTrainer(Trainer):
 
     def evaluation_loop(self, dataloader: BatchLoader, *_: Any, metric_key_prefix: str, **__: Any) -> EvalLoopOutput:
         model = (self.model_wrapped if self._sharded else self.model).eval()
-        self.callback_handler.eval_dataloader, solutions = dataloader, []
+        self.callback_handler.eval_dataloader = dataloader
+        solutions: list[Solution] = []
         for batch in map(_checked, dataloader):
             for pack, targets in self._passes(batch, dataloader.dataset.collator):
                 with torch.no_grad(), self.accelerator.autocast():

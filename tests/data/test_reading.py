@@ -80,7 +80,10 @@ def test_types_that_vary_between_rows(tmp_path):
 @pytest.mark.parametrize(
     "row",
     [
-        {"conversations": [{"from": "human", "value": "Question: Q?\nProcess: Step 1: a\nb<prm>\n\nStep 2: c<prm>"}, {"from": "gpt", "value": [1, 0]}]},
+        {"conversations": [
+            {"from": "human", "value": "Question: Q?\nProcess: Step 1: a\nb<prm>\n\nStep 2: c<prm>"},
+            {"from": "gpt", "value": [1, 0]},
+        ]},
         {"conversations": [
             {"from": "system", "value": "Judge."},
             {"from": "human", "value": "### Question:\nQ?\n\n### Solution Process:\nStep 1: a\nb"},

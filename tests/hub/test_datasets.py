@@ -2,6 +2,7 @@ import io
 import json
 import shutil
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -32,6 +33,7 @@ def test_pushed_subsets_load_with_stock_datasets(hub, tmp_path):
         cli("select corpus --fraction 0.25 --strategy random --push-to-hub subset".split(), standalone_mode=False)
         select("corpus", 0.5).push_to_hub("me/subset", "light", embed_images=False)
         load_rollouts("corpus").push_to_hub("me/stock")
+        load_rollouts("corpus", streaming=True).push_to_hub("me/stock", "streamed")
     """)
     assert hub.repos[REPO].private
     assert_nothing_private(hub, "datasets/me/stock", tmp_path)
@@ -86,9 +88,14 @@ def test_a_hub_corpus_is_pinned_and_its_licence_and_images_carry_over(hub, tmp_p
 
 
 def test_a_second_push_keeps_the_owners_text_and_survives_conflicts(hub, tmp_path):
+    pq.write_table(pa.table({"mine": [1]}), tmp_path / "own.parquet")
     write_corpus(tmp_path / "corpus")
     hub.put(
-        REPO, {"data/train.jsonl": b'{"mine": 1}', "README.md": b"---\nlicense: cc-by-4.0\nmine: 1\n---\nBefore.\n"}
+        REPO,
+        {
+            "data/train.parquet": (tmp_path / "own.parquet").read_bytes(),
+            "README.md": b"---\nlicense: cc-by-4.0\nmine: 1\n---\nBefore.\n",
+        },
     )
     push = 'from hf_bis import select; select("corpus", {}).push_to_hub("me/subset", "best", max_shard_size={})'
     hub.run(push.format(0.5, 1))
@@ -101,7 +108,7 @@ def test_a_second_push_keeps_the_owners_text_and_survives_conflicts(hub, tmp_pat
     header, body = card_of(hub)
     assert not hub.commit_faults and (header["license"], header["mine"]) == ("cc-by-4.0", 1)
     assert body.startswith("Before.") and body.endswith("After.\n") and "40 → 10" in body and "40 → 20" not in body
-    assert sum(name.endswith(".parquet") for name in hub.files(REPO)) == 1
+    assert sum(name.startswith("best/train-") for name in hub.files(REPO)) == 1
     before = hub.files(REPO)
     hub.commit_faults[:] = [403]
     hub.run(push.format(0.75, 10**9), fails=True)
@@ -155,8 +162,6 @@ def test_names_stay_text_in_the_card_and_absolute_paths_stay_home(hub, tmp_path)
 
 
 def test_memory_stays_flat_as_the_pushed_subset_grows(tmp_path):
-    import pyarrow as pa
-
     from hf_bis import select
     from hf_bis.hub.shards import write_shards
 

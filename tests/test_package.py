@@ -1,0 +1,89 @@
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+import hf_bis
+from hf_bis.training.recipe import make_arguments, read_settings
+from tests.conftest import ROOT
+from tests.samples import write_corpus
+
+_TRAIN_EXTRA = ("torch", "transformers", "accelerate", "peft", "triton", "nvidia", "functorch")
+
+
+def test_importing_and_help_load_nothing_heavy():
+    code = "import sys, hf_bis, hf_bis.cli.main; print({'torch', 'datasets', 'numpy', 'pyarrow'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_every_public_name_loads_and_is_documented():
+    manual = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md"))
+    for name in set(hf_bis.__all__) - {"__version__"}:
+        assert getattr(hf_bis, name).__doc__ and name in manual, name
+
+
+def test_the_wheel_works_outside_the_checkout_without_torch(tmp_path):
+    source, environment = tmp_path / "source", tmp_path / "environment"
+    shutil.copytree(ROOT / "hf_bis", source / "hf_bis", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
+    venv.create(environment)
+    (wheel,) = (source / "dist").iterdir()
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        environment / "bin" / "python",
+        "install",
+        "--no-deps",
+        "--no-index",
+    ]
+    subprocess.run([*install, wheel], check=True, capture_output=True, env={})
+    # The dependencies are borrowed from this environment, without the train extra and without this checkout.
+    (packages,) = environment.glob("lib/*/site-packages")
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not path.name.startswith(("hf_bis", "__", *_TRAIN_EXTRA)) and path.suffix != ".pth":
+            (packages / path.name).symlink_to(path)
+    write_corpus(tmp_path / "corpus")
+
+    def run(program, *words):
+        command = [environment / "bin" / program, *words]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env={"HOME": str(tmp_path)})
+
+    result = run(
+        "hf-bis", "select", "corpus", "--fraction", "0.25", "--output", "subset.parquet", "--report", "report.html"
+    )
+    assert result.returncode == 0, result.stderr
+    assert "data:image" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    code = "import hf_bis as b, hf_bis.hub.cards as c; r = b.load_rollouts('corpus').map(b.add_bis); "
+    code += "print(len(r.filter(b.bis_filter(r, 0.25))), b.vote(['1', '2', '2']).answer, "
+    code += "c.render_section('citation.md')[:2])"
+    assert run("python", "-c", code).stdout == "16 2 ##\n"
+    assert (packages / "hf_bis" / "py.typed").is_file()
+    for words in (["train"], ["demo", "--output", "x"], ["study", "--output", "x"], ["rerank", "model", "corpus"]):
+        refusal = run("hf-bis", *words).stderr
+        assert 'pip install "hf_bis[train]"' in refusal and "Traceback" not in refusal
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "model_cards").glob("*/train.yaml")), ids=lambda path: path.parent.name)
+def test_recipes_are_valid(path, tmp_path):
+    recipe, settings = read_settings(path, {"output-dir": str(tmp_path)})
+    assert make_arguments(settings).learning_rate in (1e-5, 1e-4)
+    assert recipe.backbone in (path.parent / "README.md").read_text(encoding="utf-8")
+
+
+def test_the_gpu_benchmark_runs_at_a_tiny_size(monkeypatch, capsys):
+    from benchmarks import gpu
+
+    monkeypatch.setattr(sys, "argv", ["gpu", "--tiny", "--skip-tests", "--families", "qwen2_5_vl"])
+    with pytest.raises(SystemExit, match="0"):
+        gpu.main()
+    assert "rollouts/s" in capsys.readouterr().out

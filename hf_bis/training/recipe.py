@@ -46,7 +46,7 @@ class Recipe:
 
 
 _TYPES = {each.name: each.type for kind in (PRMTrainingArguments, Recipe) for each in fields(kind) if each.init}
-_TYPES["resume_from_checkpoint"] = bool | str | None
+_TYPES |= dict.fromkeys(["resume_from_checkpoint", "fsdp"], bool | str | None)
 
 
 def read_settings(path: Path | None, flags: dict[str, str]) -> tuple[Recipe, dict[str, Any]]:

@@ -1,5 +1,7 @@
 """The errors that a user can fix. The command line prints these without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 
@@ -29,3 +31,14 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     """Raise unless the option `name` has one of the allowed values."""
     if value not in choices:
         raise InputError(f"{name} is {value!r}; choose one of {', '.join(map(str, choices))}.")
+
+
+@contextmanager
+def refusals_as_input_errors(doing: str) -> Iterator[None]:
+    """Around a call that hands the user's settings to another library, which refuses them in many ways."""
+    try:
+        yield
+    except (InputError, MissingExtraError):
+        raise
+    except (ValueError, TypeError, ImportError, AttributeError, RuntimeError, AssertionError) as error:
+        raise InputError(f"Could not {doing}: {error}") from error

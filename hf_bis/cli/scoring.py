@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hf_bis.cli.options import READING, given, reading_options, together
+from hf_bis.errors import refusals_as_input_errors
 
 if TYPE_CHECKING:
     from hf_bis.data.problems import Problem
@@ -105,7 +106,8 @@ def _load_model(name: str, options: dict[str, Any]) -> Any:
     chosen = {key: options[key] for key in ("dtype", "device_map", "max_length")} | {
         "revision": options["model_revision"]
     }
-    return ProcessRewardModel.from_pretrained(name, **{key: value for key, value in chosen.items() if value})
+    with refusals_as_input_errors(f"load {name}"):
+        return ProcessRewardModel.from_pretrained(name, **{key: value for key, value in chosen.items() if value})
 
 
 def _wait_for_everyone() -> None:

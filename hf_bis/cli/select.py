@@ -50,7 +50,9 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
     from hf_bis.curation.pools import FilePool
     from hf_bis.curation.selection import Selection, rebuild_selection, refuse_overwriting
     from hf_bis.curation.strategies import Plan
+    from hf_bis.data.atomic import output_path
     from hf_bis.data.corpus import Corpus
+    from hf_bis.data.file_choice import RECIPE_SUFFIX
     from hf_bis.data.recipe import read_recipe
     from hf_bis.data.writers import Output
 
@@ -59,8 +61,9 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
         raise click.UsageError("Give at least one INPUT, or --recipe.")
     if not (output or report or push_to_hub):
         raise click.UsageError("Give --output, --report or --push-to-hub.")
-    if output and report and Path(output).resolve() == Path(report).resolve():
-        raise click.UsageError("--output and --report name the same file.")
+    taken = [output_path(name).resolve() for name in (output, f"{output}{RECIPE_SUFFIX}")] if output else []
+    if report and output_path(report).resolve() in taken:
+        raise click.UsageError("--report names the output or its recipe.")
     reading = given(options, *READING, "streaming", "on_invalid", "num_proc")
     writing = {name: options[name] for name in ("format", "labels", "label_threshold")}
     private = None if options["public"] is None else not options["public"]
@@ -71,7 +74,7 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
         writing |= {name: value for name, value in read_recipe(recipe).get("output", {}).items() if name not in typed}
     # Whatever can be refused is refused before the corpus is read.
     if output:
-        Output(Path(output), **writing)
+        Output(output_path(output), **writing)
     if push_to_hub:
         from hf_bis.hub.publishing import Repo
 

@@ -18,7 +18,7 @@ def train(words: tuple[str, ...]) -> None:
 
     \b
     --backbone NAME            Hub id or folder of the model to start from (required)
-    --dataset INPUT            rollouts, in any form that `select` reads or writes (required)
+    --dataset INPUT            rollouts, in any form that `select` reads or writes (required; repeatable)
     --output-dir DIR           where checkpoints and the model go (required)
     --images, --column, --config, --split, --revision, --on-invalid    as for `select`
     --fraction F               select this share first, with --strategy and --alpha
@@ -40,6 +40,8 @@ def train(words: tuple[str, ...]) -> None:
         path, words = Path(words[0]), words[1:]
     pairs = setting_flags(words)
     flags: dict = {name: value for name, value in pairs if name != "column"}
+    if len(datasets := [value for name, value in pairs if name == "dataset"]) > 1:
+        flags["dataset"] = datasets
     if columns := [value for name, value in pairs if name == "column"]:
         flags["columns"] = column_map(columns)
     from hf_bis.training.recipe import read_settings, run_recipe

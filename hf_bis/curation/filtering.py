@@ -30,6 +30,8 @@ class KeptRows:
     def __call__(self, rows: Any) -> Any:
         if isinstance(rows, pa.Table):
             return [self._is_kept(row) for row in table_records(rows.select(self._columns))]
+        if absent := [name for name in self._columns if name not in rows]:
+            raise InputError(f"This filter was made for rows with the column {absent[0]}; make it from these rows.")
         if _is_batch(rows):
             columns = [rows[name] for name in self._columns]
             return [self._is_kept(dict(zip(self._columns, row, strict=True))) for row in zip(*columns, strict=True)]

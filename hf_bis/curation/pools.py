@@ -20,7 +20,15 @@ from hf_bis.curation.formula import Terms
 from hf_bis.curation.profile import Profile, join_profiles, profile_of
 from hf_bis.curation.scoring import table_terms
 from hf_bis.data.corpus import Corpus
-from hf_bis.data.dataset_rows import as_rollouts, numbered, rollout_tables, streamed_tables, tables_at, visible_rows
+from hf_bis.data.dataset_rows import (
+    as_rollouts,
+    check_has_question,
+    numbered,
+    rollout_tables,
+    streamed_tables,
+    tables_at,
+    visible_rows,
+)
 from hf_bis.data.files import DataFile
 from hf_bis.data.image_references import RootSpec
 from hf_bis.data.loading import Roots, cache_path, open_cached, write_arrow
@@ -152,16 +160,18 @@ class DatasetPool(Pool):
 
     def __init__(self, dataset: "Dataset") -> None:
         self._dataset, self.origin = dataset, story_of(dataset)
-        self.local_paths = _input_files(self.origin)
+        self.local_paths = _input_files(dataset)
         tables, order = visible_rows(dataset)
         self.profile = _profile_tables(numbered(tables, order), order)
 
     def parts(self, rows: np.ndarray) -> Sequence[Part]:
+        check_has_question(self._dataset)
         return [partial(rollout_tables, self._dataset, rows)]
 
     def records(self, rows: np.ndarray) -> Iterator[dict[str, Any]]:
         own = (row for table in tables_at(self._dataset, rows) for row in table.to_pylist())
-        return (columns | rollout for columns, rollout in zip(own, super().records(rows), strict=True))
+        rollouts = (row for table in rollout_tables(self._dataset, rows) for row in table.to_pylist())
+        return (columns | rollout for columns, rollout in zip(own, rollouts, strict=True))
 
     def dataset(self, rows: np.ndarray, alpha: float, story: dict[str, Any]) -> "Dataset":
         kept = attach_terms(self._dataset, self.profile.terms(alpha), alpha).select(rows)
@@ -174,7 +184,7 @@ class StreamPool(Pool):
 
     def __init__(self, dataset: "IterableDataset") -> None:
         self._dataset, self.origin = dataset, story_of(dataset)
-        self.local_paths = _input_files(self.origin)
+        self.local_paths = _input_files(dataset)
         self.profile = _profile_tables(numbered(streamed_tables(dataset)), None)
 
     def parts(self, rows: np.ndarray) -> Sequence[Part]:
@@ -220,5 +230,6 @@ def _unrooted(part: Part) -> Iterator[pa.Table]:
     return map(without_roots, part())
 
 
-def _input_files(origin: dict[str, Any]) -> frozenset[Path]:
-    return frozenset(map(Path, origin.get("local_files", ())))
+def _input_files(dataset: Any) -> frozenset[Path]:
+    """The files that a dataset was loaded from. `load_dataset` records them as the keys of its checksums."""
+    return frozenset(map(Path, story_of(dataset).get("local_files") or dataset.info.download_checksums or ()))

@@ -123,6 +123,5 @@ def _hash_images(table: pa.Table) -> np.ndarray:
     # The root differs between machines, so it is left out.
     paths = written_paths(paths)
     if data.null_count < len(data):
-        # The end of an image file is checksums or compressed data, so it tells images apart without reading them.
-        paths = pc.coalesce(pc.binary_slice(data, -256, 2**31), paths.cast(pa.binary()))
+        paths = pc.coalesce(data, paths.cast(pa.binary()))
     return _hash_rows(paths, counts)

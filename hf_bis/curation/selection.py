@@ -13,8 +13,9 @@ from hf_bis.curation.pools import Pool, open_pool, scored
 from hf_bis.curation.strategies import STRATEGIES, Cut, Plan, Strategy, Ties
 from hf_bis.curation.summary import HARD_LABELS_NOTE, Summary, summarize
 from hf_bis.data import recipe as recipes
-from hf_bis.data.atomic import StrPath
+from hf_bis.data.atomic import StrPath, output_path
 from hf_bis.data.file_choice import RECIPE_SUFFIX
+from hf_bis.data.image_references import RootSpec
 from hf_bis.data.known_roots import remember_roots
 from hf_bis.data.validation import count_reasons, describe_counts
 from hf_bis.data.writers import Format, Labels, Output, write_rollouts
@@ -103,16 +104,18 @@ class Selection:
             labels: For mmprm, `hard` writes 0 and 1 and `soft` the MC scores.
             label_threshold: A hard label is 1 when the MC score is above this.
         """
-        output = Output(Path(path).expanduser(), format, labels, label_threshold)
+        output = Output(output_path(path), format, labels, label_threshold)
         refuse_overwriting(output.path, self.pool.local_paths)
         parts = self.pool.written_parts(self.rows)
         if format == "hf-bis":
             parts = [partial(scored, part, self.plan.alpha) for part in parts]
         recipe_path = Path(f"{output.path}{RECIPE_SUFFIX}")
-        write_rollouts(parts, output, self.pool.num_proc, outdated=recipe_path)
+        unpacked = write_rollouts(parts, output, self.pool.num_proc, outdated=recipe_path)
         written = {"format": format, "labels": labels, "label_threshold": label_threshold}
         recipes.write_recipe(recipe_path, self.recipe | {"output": written})
-        remember_roots(output.path, self.pool.image_roots(self.rows), keeps_sources=format != "mmprm")
+        roots = {pair for pair in self.pool.image_roots(self.rows) if pair[0] not in unpacked}
+        roots |= {(source, RootSpec(str(output.path.resolve().parent))) for source in unpacked}
+        remember_roots(output.path, roots, keeps_sources=format != "mmprm")
 
     def write_report(self, path: StrPath) -> None:
         """Write one offline HTML page with the summary, histograms and sample rollouts."""
@@ -202,6 +205,8 @@ def rebuild_selection(recipe: StrPath | dict[str, Any], rollouts: Any = None, **
         **options: `images`, `token`, or the `strategy` function of a custom selection.
     """
     stored = recipe if isinstance(recipe, dict) else recipes.read_recipe(recipe)
+    if unknown := stored["select"].keys() ^ {field.name for field in fields(Plan)}:
+        raise InputError(f"The recipe's parameters lack or misspell {min(unknown)!r}.")
     if str(stored["select"]["strategy"]).startswith("custom:") and "strategy" not in options:
         raise InputError("This subset was chosen by a function of your own; pass it as strategy=.")
     if rollouts is None:
@@ -217,12 +222,14 @@ def rebuild_selection(recipe: StrPath | dict[str, Any], rollouts: Any = None, **
         if selection.recipe[part] != stored[part]:
             raise InputError(
                 f"{cause} in the recipe: {selection.recipe[part]['rows']:,} rows with digest "
-                f"{selection.recipe[part]['digest']}, against {stored[part]['rows']:,} with {stored[part]['digest']}."
+                f"{selection.recipe[part]['digest']}, against {stored[part]['rows']:,} with {stored[part]['digest']}. "
+                "If the dataset was filtered or edited after loading, pass that dataset."
             )
     return selection
 
 
 def refuse_overwriting(output: Path, inputs: frozenset[Path] | set[Path]) -> None:
     """Raise if `output` is one of the input files, under any name."""
+    output = output.expanduser()
     if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"The output {output} would overwrite an input; choose another name.")

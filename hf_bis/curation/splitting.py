@@ -31,8 +31,10 @@ def split_by_question(rollouts: "Dataset", validation_fraction: float = 0.05, *,
         validation_fraction: The share of questions to hold out.
         seed: Chooses the questions.
     """
-    from datasets import DatasetDict
+    from datasets import Dataset, DatasetDict
 
+    if not isinstance(rollouts, Dataset):
+        raise InputError(f"split_by_question takes a Dataset; got {type(rollouts).__name__}.")
     held_out = held_out_rows(DatasetPool(rollouts).profile.question, validation_fraction, seed)
     return DatasetDict(
         train=rollouts.select(np.flatnonzero(~held_out)), validation=rollouts.select(np.flatnonzero(held_out))

@@ -13,6 +13,13 @@ from hf_bis.errors import InputError
 StrPath = str | os.PathLike[str]
 
 
+def output_path(path: StrPath) -> Path:
+    """The file that the user named as an output."""
+    if os.fspath(path).endswith(("/", os.sep)) or Path(path).expanduser().is_dir():
+        raise InputError(f"The output {path} is a folder; name a file in it.")
+    return Path(path).expanduser()
+
+
 @contextmanager
 def staging_folder(folder: Path) -> Iterator[Path]:
     """Yield a hidden scratch folder inside `folder`, from which a rename cannot cross file systems."""
@@ -24,7 +31,7 @@ def staging_folder(folder: Path) -> Iterator[Path]:
 @contextmanager
 def whole_file(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` when the block ends without an error."""
-    target = Path(path).expanduser().resolve()
+    target = output_path(path).resolve()
     if target.exists() and not target.is_file():
         raise InputError(f"{path} is not an ordinary file; give the name of a file to write.")
     with staging_folder(target.parent) as scratch:

@@ -54,7 +54,7 @@ def check_text_only(record: Mapping[str, Any], known: Collection[str]) -> None:
         if column in known or not first:
             continue
         named = re.search(r"(^|_)(image|img|picture)s?(_?(path|file|name|url|\d+)s?)?$", column, re.IGNORECASE)
-        embedded = isinstance(first, dict) and {"bytes", "path"} & first.keys()
+        embedded = hasattr(first, "getpixel") or (isinstance(first, dict) and {"bytes", "path"} & first.keys())
         if embedded or (isinstance(first, str) and (named or _IMAGE_PATH.fullmatch(first))):
             raise InputError(
                 f"the column {column!r} seems to hold images. Pass --column images={column} to use it, or "

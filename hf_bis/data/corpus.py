@@ -98,11 +98,23 @@ class Corpus:
         if skipped:
             first = next(report for report in reports or [] if report.skipped)
             warnings.warn(first.describe_skipped(skipped), stacklevel=3)
+        self._warn_of_shared_stems()
         if reports is not None and not any(report.rows for report in reports):
             raise InputError(f"{self.name} holds no rollouts.")
         read = {"columns": self.columns, "on_invalid": self.on_invalid, "images": self.images}
         files = sorted(map(str, self.local_paths))
         return {"inputs": inputs, "read": read, "skipped": skipped, "local_files": files, "selected_by": self._recipe}
+
+    def _warn_of_shared_stems(self) -> None:
+        first: dict[str, str] = {}
+        for file in (each.file for each in self.files if "-of-" not in Path(each.file.name).name):
+            if first.setdefault(file.stem, file.name) != file.name:
+                warnings.warn(
+                    f"{first[file.stem]} and {file.name} have the same stem, so rows of theirs that name no source are "
+                    "ranked together. Rename one to keep them apart.",
+                    stacklevel=4,
+                )
+                return
 
     @cached_property
     def _depth(self) -> int:

@@ -71,6 +71,12 @@ def as_rollouts(table: pa.Table, numbers: np.ndarray) -> tuple[pa.Table, Checked
     return rollouts, checked
 
 
+def check_has_question(dataset: "Dataset") -> None:
+    """Raise if the rows would be written or trained on without their questions. Ranking them needs none."""
+    if RolloutDecoder("The dataset", dataset.column_names, None, "").lacks_question:
+        raise InputError(f"The dataset has no question column; rename one of: {', '.join(dataset.column_names)}.")
+
+
 def rollout_tables(dataset: "Dataset", rows: np.ndarray | None = None) -> Iterator[pa.Table]:
     """The rows at these positions (by default all), in that order, as rollout rows."""
     rows = np.arange(len(dataset)) if rows is None else rows

@@ -46,6 +46,11 @@ class RolloutDecoder:
     def __init__(self, where: str, present: Collection[str], columns: ColumnMap | None, stem: str) -> None:
         self._where, self._stem, self._renamed = where, stem, bool(columns)
         self._names = resolve_names(ROLLOUT_NAMES, columns)
+        # Other files of the corpus may have the user's column where this one has a usual name.
+        usual = resolve_names(
+            ROLLOUT_NAMES, {name: own for name, own in (columns or {}).items() if not own or own in present}
+        )
+        self._names = {name: tuple(dict.fromkeys([*own, *usual[name]])) for name, own in self._names.items()}
         layout = detect_layout(present, self._names)
         if layout is None:
             raise InputError(
@@ -132,6 +137,7 @@ class RolloutDecoder:
 
         columns = {name: _texts(found) for name in texts if (found := values(name))}
         columns |= self._layout.build(lambda name: values(name) or [None] * len(rows), malformed)
+        self._check_gaps(columns, records, malformed)
         columns["images"] = _images(values("images") or [None] * len(rows), malformed)
         if self._names["images"]:
             for index in np.flatnonzero(np.diff(columns["images"].offsets) == 0).tolist():
@@ -142,6 +148,20 @@ class RolloutDecoder:
                     except InputError as error:
                         raise InputError(f"{self._where}, {batch.place(index)}: {error}") from None
         return columns
+
+    def _check_gaps(self, columns: dict[str, pa.Array], records: list[Any], malformed: dict[int, str]) -> None:
+        """Note the records whose steps or question are empty because they lie in other columns."""
+        has_steps = np.diff(columns["steps"].offsets) > 0
+        for index in np.flatnonzero(~has_steps).tolist():
+            if index not in malformed:
+                filled = [name for name, value in parse_record(records[index]).items() if value]
+                if detect_layout(filled, self._names) not in (None, self._layout):
+                    malformed[index] = "this row is in another layout than the first rows; give it a file of its own."
+        question = columns.get("question")
+        if self._names["question"] and not self.lacks_question and (question is None or question.null_count):
+            absent = has_steps if question is None else has_steps & np.asarray(question.is_null())
+            for index in np.flatnonzero(absent).tolist():
+                malformed.setdefault(index, "the row has no question. Name its column with --column question=COLUMN.")
 
     def _decode_one(self, record: Any, index: int, malformed: dict[int, str]) -> Any:
         if isinstance(record, bytes):

@@ -1,6 +1,7 @@
 """Which files of a dataset folder or repo make up a config and a split."""
 
 import re
+import warnings
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -42,7 +43,10 @@ def choose_files(
     header, _ = split_card(card)
     origin: dict[str, Any] = {key: header[key] for key in ("license", "license_name", "license_link") if key in header}
     names = sorted(filter(is_data_file, listed))
-    configs = {config.get("config_name", "default"): config for config in header.get("configs") or []}
+    listed_configs = header.get("configs") or []
+    if not all(isinstance(config, dict) for config in listed_configs):
+        raise InputError(f"In the README.md of {where}, configs must be a list of mappings.")
+    configs = {config.get("config_name", "default"): config for config in listed_configs}
     splits: dict[str, list[str]] = {}
     if configs or config_name not in (None, "default"):
         default = next((name for name, config in configs.items() if config.get("default")), "default")
@@ -56,17 +60,14 @@ def choose_files(
     if splits:
         origin["split"] = _pick(where, "split", split, "train", list(splits))
         return splits[origin["split"]], origin
-    if split:
-        # VisualPRM400K has "train" in only some of its file names, and all of it is for training.
-        held_out = r"(^|/)(test|val|validation|dev|eval)([-_./]|$)"
-        pattern = rf"(^|[-_./]){re.escape(split)}[-_./]"
-        names = [
-            name for name in names if (not re.search(held_out, name) if split == "train" else re.search(pattern, name))
-        ]
-        if not names:
-            raise InputError(f"{where} has no files of the split {split}.")
-        origin["split"] = split
-    return names, origin
+    # VisualPRM400K has "train" in only some of its file names, and all of it is for training.
+    if split == "train" or (not split and any(re.search(r"(^|/)train[-_./]", name) for name in names)):
+        names = [name for name in names if not re.search(r"(^|/)(test|val|validation|dev|eval)[-_./]", name)]
+    elif split:
+        names = [name for name in names if re.search(rf"(^|[-_./]){re.escape(split)}[-_./]", name)]
+    if split and not names:
+        raise InputError(f"{where} has no files of the split {split}.")
+    return names, origin | ({"split": split} if split else {})
 
 
 def _pick(where: str, kind: str, wanted: str | None, default: str, choices: list[str]) -> str:
@@ -95,7 +96,7 @@ def _implied_splits(names: list[str], *, saved: bool) -> dict[str, list[str]]:
             splits.setdefault(name.partition("/")[0], []).append(name)
         elif match := _SHARD.search(name):
             splits.setdefault(match[1], []).append(name)
-    return splits if saved or "train" in splits else {}
+    return splits if saved or ("train" in splits and sum(map(len, splits.values())) == len(names)) else {}
 
 
 def _without_by_products(names: list[str], listed: list[str]) -> list[str]:
@@ -104,5 +105,16 @@ def _without_by_products(names: list[str], listed: list[str]) -> list[str]:
         if annotations:
             names = list(annotations)
             break
+    return without_subsets(names, listed)
+
+
+def without_subsets(names: list[str], listed: list[str]) -> list[str]:
+    """The names that have no recipe among `listed`, unless all have one."""
     recipes = {name for name in listed if name.endswith(RECIPE_SUFFIX)}
-    return [name for name in names if name + RECIPE_SUFFIX not in recipes] or names
+    subsets = {name for name in names if name + RECIPE_SUFFIX in recipes}
+    if not subsets or len(subsets) == len(names):
+        return names
+    warnings.warn(
+        f"Not read, because they are subsets: {', '.join(sorted(subsets))}. Name one to read it.", stacklevel=2
+    )
+    return [name for name in names if name not in subsets]

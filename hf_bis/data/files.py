@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from hf_bis.data.atomic import StrPath
-from hf_bis.data.file_choice import RECIPE_SUFFIX, choose_files, is_data_file
+from hf_bis.data.file_choice import RECIPE_SUFFIX, choose_files, is_data_file, without_subsets
 from hf_bis.data.image_roots import HUB_PREFIX, HUB_TOKENS
 from hf_bis.errors import InputError, MissingFileError
 
@@ -109,11 +109,14 @@ def _find(name: str, which: Which) -> Input:
     if path.is_dir():
         return _find_in_folder(path, which)
     if path.is_file():
+        if which.config_name or (which.split not in (None, "train") and which.split not in path.name):
+            raise InputError(f"{name} is a single file, which has no configs or splits to choose from.")
         return Input(_expand(_local_file(path, path.parent)), {"path": str(path.absolute())})
     if path.exists():
         raise InputError(f"{name} is not an ordinary file. Rollouts are read twice, so save them to a file first.")
     if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
         kept = [match for match in matches if Path(match).is_dir() or is_data_file(Path(match).name)]
+        kept = without_subsets(kept, [match + RECIPE_SUFFIX for match in kept if Path(match + RECIPE_SUFFIX).exists()])
         if files := [file for match in kept for file in _find(match, which).files]:
             return Input(list(dict.fromkeys(files)), {"path": str(path.absolute())})
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not is_data_file(name):
@@ -130,7 +133,7 @@ def _find_in_folder(folder: Path, which: Which) -> Input:
 
     # Beside VisualPRM400K's annotations lie 200,000 images that need no listing.
     listed = names("annotations") or [*filter(_wanted, os.listdir(folder))]  # noqa: PTH208
-    if not any(name.startswith("annotations") for name in listed):
+    if not any(name.startswith("annotations/") or name == "annotations.zip" for name in listed):
         listed = names("")
     readme = folder / "README.md"
     card = readme.read_text(encoding="utf-8-sig", errors="replace") if readme.is_file() else ""

@@ -128,7 +128,7 @@ class ImageRoot:
         """Where `written` lies, without reading it."""
         parts, foreign = self._contained(written)
         for store in self._stores():
-            names = self._rerooted(store, parts) if foreign else _relative_names(parts)
+            names = self._rerooted(store, parts) if foreign else _relative_names(store, parts)
             if name := next(filter(store.has, names), None):
                 return store, name
         raise MissingFileError(f"Image {written} is not in {self._spec.location}. {_ADVICE}")
@@ -149,9 +149,9 @@ class ImageRoot:
 
     def _rerooted(self, store: _Store, parts: tuple[str, ...]) -> Iterator[str]:
         for start in range(max(len(parts) - self._spec.depth, 0) + 1):
-            yield from _relative_names(parts[start:])
+            yield from _relative_names(store, parts[start:])
             # The path's own folder is here without the file, so a shorter match would be another picture.
-            if any(map(store.has_folder, _relative_names(parts[start:-1])[:2] if parts[start:-1] else ())):
+            if (folder := "/".join(parts[start:-1])) and any(map(store.has_folder, (folder, f"images/{folder}"))):
                 return
 
     def _stores(self) -> Iterator[_Store]:
@@ -168,15 +168,16 @@ class ImageRoot:
         return _Zip(Path(self._spec.location, _ARCHIVE))
 
 
-def _relative_names(parts: tuple[str, ...]) -> list[str]:
+def _relative_names(store: _Store, parts: tuple[str, ...]) -> Iterator[str]:
     """The names under which a relative path may lie, given how VisualPRM400K's images are packed and unpacked."""
-    name = "/".join(parts)
-    if parts[:1] == (_VISUALPRM_FOLDER,):
-        rest = "/".join(parts[1:])
-        return [name, f"images/{rest}", rest]
+    name, rest = "/".join(parts), "/".join(parts[1:])
+    yield name
     if re.fullmatch(r"images/train-[^/]*", name):
-        return [name, f"images/nlvr2/{name}", f"{_VISUALPRM_FOLDER}/nlvr2/{name}", f"nlvr2/{name}", parts[1]]
-    return [name, f"images/{name}", *(["/".join(parts[1:])] if parts[:1] == ("images",) else [])]
+        yield from (f"{top}nlvr2/{name}" for top in ("images/", f"{_VISUALPRM_FOLDER}/", ""))
+    yield f"images/{rest if name.startswith(f'{_VISUALPRM_FOLDER}/') else name}"
+    # The root may be the path's first folder itself, unless that folder lies inside it.
+    if rest and parts[0] in ("images", _VISUALPRM_FOLDER) and not store.has_folder(parts[0]):
+        yield rest
 
 
 def open_root(spec: RootSpec) -> ImageRoot:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 import numpy as np
@@ -26,6 +26,7 @@ ROLLOUT_NAMES = SHARED_NAMES | {
 
 # Gives a column's values in all records of a batch.
 Values = Callable[[str], list[Any]]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class ScoredStep(msgspec.Struct, gc=False):
@@ -33,7 +34,7 @@ class ScoredStep(msgspec.Struct, gc=False):
 
     step: str | None = None
     score: float | None = None
-    num_mc_total: int | None = None
+    num_mc_total: _Count | None = None
 
 
 _Turn = TypedDict("_Turn", {"from": str, "value": str | list[float | bool | None] | None})
@@ -72,10 +73,13 @@ def _build_raw(values: Values, _: dict[int, str]) -> dict[str, pa.Array]:
     }
 
 
-def _build_lists(values: Values, _: dict[int, str]) -> dict[str, pa.Array]:
+def _build_lists(values: Values, malformed: dict[int, str]) -> dict[str, pa.Array]:
     steps = [each or [] for each in values("steps")]
     counts = zip(values("mc_samples"), steps, strict=True)
     samples = [[count] * len(each) if isinstance(count, int) else count for count, each in counts]
+    for index, each in enumerate(samples):
+        if each and len(each) != len(steps[index]):
+            malformed.setdefault(index, f"{len(steps[index])} steps but {len(each)} mc_samples.")
     return _arrays(steps=steps, mc_scores=_floats(values("mc_scores")), mc_samples=samples)
 
 
@@ -103,10 +107,10 @@ def _arrays(**columns: list[Any]) -> dict[str, pa.Array]:
 
 
 LAYOUTS = (
-    Layout(("steps_with_score",), {"steps_with_score": list[ScoredStep], "num_mc_sequences": int}, _build_raw),
+    Layout(("steps_with_score",), {"steps_with_score": list[ScoredStep], "num_mc_sequences": _Count}, _build_raw),
     Layout(
         ("steps", "mc_scores"),
-        {"steps": list[str | None], "mc_scores": list[float | bool | None], "mc_samples": list[int | None] | int},
+        {"steps": list[str | None], "mc_scores": list[float | bool | None], "mc_samples": list[_Count | None] | _Count},
         _build_lists,
     ),
     Layout(

@@ -102,11 +102,11 @@ def _problem(record: dict[str, Any], names: dict[str, tuple[str, ...]], default_
 
     labels = None
     if (candidates := get("candidates", list[str | list[str] | None])) is not None:
-        candidates, labels = [each or [] for each in candidates], get("step_labels")
+        candidates, labels = [each or [] for each in candidates], get("step_labels", list[Any])
     elif isinstance(response := get("response"), dict) and "process_correctness" in response:
         candidates, labels = [response.get("steps")], [response["process_correctness"]]
-    elif (steps := get("steps", list[str])) is not None and (first_wrong := get("label", int)) is not None:
-        if not -1 <= first_wrong < len(steps):
+    elif (steps := get("steps", list[str])) is not None:
+        if (first_wrong := get("label", int)) is None or not -1 <= first_wrong < len(steps):
             raise ValueError(f"label is {first_wrong}, but it must be -1 or the index of one of {len(steps)} steps.")
         # ProcessBench does not judge the steps after the first wrong one.
         after = len(steps) - first_wrong - 1
@@ -116,16 +116,30 @@ def _problem(record: dict[str, Any], names: dict[str, tuple[str, ...]], default_
             f"no solutions among the columns {', '.join(record)}. Expected solutions_splits, completions, "
             "response.process_correctness, or steps and label. Map another name with --column candidates=COLUMN."
         )
-    if get("question") is None and names["question"] and not any(name in record for name in names["question"]):
+    if get("question") is None and names["question"]:
         raise ValueError(f"no question among the columns {', '.join(record)}. Pass --column question=COLUMN.")
     images = image_entries(get("images"))
     if not images and names["images"]:
         check_text_only(record, {name for each in names.values() for name in each})
     counts = [len(split_steps(each)) for each in candidates]
     for count, each in zip(counts, labels or (), strict=False):
-        if not isinstance(each, list) or len(each) != count or any(label not in (1, 0, -1) for label in each):
+        if (
+            not isinstance(each, list)
+            or len(each) != count
+            or any(label is False or label not in (1, 0, -1) for label in each)
+        ):
             raise ValueError(f"{count} steps need as many labels of 1, 0 or -1; found {each!r:.60}.")
-    correct, scores = get("correct", list[bool]), get("step_scores", list[list[float | None]])
+    if not candidates:
+        raise ValueError("the problem has no candidates.")
+    correct, scores = get("correct", list[bool | float]), get("step_scores", list[list[float | None] | float])
+    if any(flag not in (0, 1) for flag in correct or ()):
+        raise ValueError(f"candidates' labels are 1 or 0; found {correct!r:.60}.")
+    # One number per candidate is some other tool's verdict, not step scores.
+    scores = scores if all(isinstance(each, list) for each in scores or ()) else None
+    try:
+        msgspec.json.encode([get("question"), candidates])
+    except UnicodeEncodeError:
+        raise ValueError("the text holds half of a surrogate pair, which is not Unicode.") from None
     for name, values in (("labels", correct), ("lists of step labels", labels), ("lists of scores", scores)):
         if values is not None and len(values) != len(candidates):
             raise ValueError(f"{len(candidates)} candidates but {len(values)} {name}.")
@@ -139,7 +153,7 @@ def _problem(record: dict[str, Any], names: dict[str, tuple[str, ...]], default_
         id=default_id if get("id") is None else as_text(get("id")),
         source=as_text(get("source") or Path(stem).name),
         answer=None if answer is None else as_text(answer),
-        correct=correct,
+        correct=correct and [bool(flag) for flag in correct],
         step_labels=labels,
         step_scores=scores and [[math.nan if score is None else score for score in each] for each in scores],
     )

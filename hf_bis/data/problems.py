@@ -47,6 +47,10 @@ class Problem:
             raise InputError(f"A question is a string; got {type(self.question).__name__}.")
         if isinstance(self.candidates, str):
             raise InputError("candidates is a list of solutions; put a single solution in a list.")
+        if self.images is None:
+            object.__setattr__(self, "images", ())
+        if hasattr(self.images, "shape"):
+            raise InputError("images is a list of PIL images or paths; convert an array with Image.fromarray.")
         if isinstance(self.images, str | os.PathLike | Image.Image | Mapping):
             object.__setattr__(self, "images", [self.images])
 

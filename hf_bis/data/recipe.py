@@ -25,13 +25,16 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
         raise MissingFileError(f"The recipe {path} does not exist.") from error
     except ValueError as error:
         raise InputError(f"The recipe {path} is not valid JSON: {error}.") from error
-    if not isinstance(recipe, dict) or not {"format_version", "inputs", "read", "select"} <= recipe.keys():
+    if not isinstance(recipe, dict) or "format_version" not in recipe:
         raise InputError(f"{path} is not an hf_bis recipe.")
     if recipe["format_version"] != FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {recipe['format_version']}, and this release of hf_bis reads version "
             f"{FORMAT_VERSION}. Upgrade hf_bis."
         )
+    kinds = {"inputs": list, "read": dict, "select": dict, "corpus": dict, "subset": dict}
+    if wrong := [key for key, kind in kinds.items() if not isinstance(recipe.get(key), kind)]:
+        raise InputError(f"The recipe {path} has no valid {wrong[0]!r}.")
     folder = Path(path).absolute().parent
     return _map_paths(recipe, lambda stored: os.path.normpath(folder / stored))
 

@@ -33,7 +33,7 @@ def features_of(schema: pa.Schema, *, decode_images: bool = False) -> "Features"
     from hf_bis.data.image_filesystem import embed_image_lists_on_push
 
     embed_image_lists_on_push()
-    features = Features.from_arrow_schema(schema.remove_metadata())
+    features = Features.from_arrow_schema(schema)
     if "images" in features and schema.field("images").type == pa.list_(IMAGE):
         features["images"] = List(Image(decode=decode_images))
     return features

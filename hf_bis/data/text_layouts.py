@@ -34,7 +34,8 @@ def parse_conversation(turns: list[dict[str, Any]] | None) -> Parsed:
 def parse_math_shepherd(text: str | None, labelled: str | None) -> Parsed:
     """Math-Shepherd: `text` ends each step with a marker, and `labelled` has + or - in the marker's place."""
     *pieces, _ = (text or "").split(_SHEPHERD_MARKER)
-    labelled = labelled or ""
+    if not labelled:
+        return text or "", [], []
     steps, scores, position, pending = [], [], 0, ""
     for piece in pieces:
         if not labelled.startswith(piece, position):

@@ -46,9 +46,8 @@ class Output:
         check_choice("labels", self.labels, ("hard", "soft"))
         if not 0 <= self.label_threshold < 1:
             raise InputError(f"label_threshold is {self.label_threshold}; it must be at least 0 and below 1.")
-        if self.path.is_dir():
-            raise InputError(f"The output {self.path} is a folder; name a file, such as {self.path / 'subset.jsonl'}.")
-        if self.path.suffix.lower() not in ("", ".parquet", ".jsonl", ".ndjson", ".json", ".gz"):
+        endings = (".parquet", ".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz")
+        if self.path.suffix and not self.path.name.lower().endswith(endings):
             raise InputError(f"The output {self.path} must end in .parquet, .jsonl or .jsonl.gz.")
         if self.format == "mmprm" and self.is_parquet:
             raise InputError("The mmprm format is JSON Lines; give an output that ends in .jsonl.")
@@ -61,7 +60,7 @@ class Output:
         return self.path.suffix.lower() == ".parquet" or (not self.path.suffix and self.format == "hf-bis")
 
 
-def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outdated: Path) -> None:
+def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outdated: Path) -> set[str]:
     """Write the tables of each part, in order. Parts are converted side by side, each into a file of its own.
 
     Args:
@@ -69,7 +68,11 @@ def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outd
         output: Where and how to write them.
         num_proc: How many parts to convert at once.
         outdated: A file that describes the old output, removed just before the new one takes its place.
+
+    Returns:
+        The sources whose embedded images became files beside the output.
     """
+    unpacked: set[str] = set()
     with whole_file(output.path) as target:
         pieces = [target.with_name(f"{target.name}.{number}") for number in range(len(parts))]
         tasks = [partial(_write_part, part, output, piece) for part, piece in zip(parts, pieces, strict=True)]
@@ -77,8 +80,9 @@ def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outd
 
         def finished() -> Iterator[Path]:
             nonlocal defused
-            for count, piece in zip(run_tasks(tasks, num_proc, "Writing"), pieces, strict=True):
+            for (count, sources), piece in zip(run_tasks(tasks, num_proc, "Writing"), pieces, strict=True):
                 defused += count
+                unpacked.update(sources)
                 if piece.stat().st_size:
                     yield piece
                 piece.unlink()
@@ -96,6 +100,7 @@ def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outd
             f"{defused:,} texts held {MMPRM_MARKER}, which the mmprm format cannot escape; it is written as < prm>.",
             stacklevel=2,
         )
+    return unpacked
 
 
 def write_parquet(path: Path, tables: Iterable[pa.Table], metadata: dict[Any, Any] | None = None) -> None:
@@ -111,11 +116,15 @@ def write_parquet(path: Path, tables: Iterable[pa.Table], metadata: dict[Any, An
             writer.write_table(group)
 
 
-def _write_part(part: Part, output: Output, path: Path) -> int:
-    defused, arrow = 0, None
+def _write_part(part: Part, output: Output, path: Path) -> tuple[int, set[str]]:
+    defused, arrow, unpacked = 0, None, set()
     with path.open("wb") as stream:
         for table in part():
             if not output.is_parquet:
+                data, _, counts = image_parts(table)
+                if data.null_count < len(data):
+                    rows = np.repeat(np.arange(len(table)), counts)[np.asarray(data.is_valid())]
+                    unpacked.update(table["source"].take(rows).unique().to_pylist())
                 table = table.set_column(table.column_names.index("images"), "images", _image_paths(table, output.path))
             if output.format == "mmprm":
                 records, count = _mmprm_records(table, output)
@@ -130,7 +139,7 @@ def _write_part(part: Part, output: Output, path: Path) -> int:
                 stream.write(msgspec.json.Encoder().encode_lines(table.to_pylist()))
         if arrow:
             arrow.close()
-    return defused
+    return defused, unpacked
 
 
 def _image_paths(table: pa.Table, output: Path) -> pa.Array:

@@ -48,6 +48,8 @@ class LabelledSteps:
         sources = ["all"] * len(scores) if sources is None else list(sources)
         if not len(scores) == len(labels) == len(sources):
             raise InputError(f"Got {len(scores)} score lists, {len(labels)} label lists and {len(sources)} sources.")
+        if not all(hasattr(each, "__len__") for each in (*scores, *labels)):
+            raise InputError("scores and labels hold one list per solution; put flat lists in a list.")
         lengths = [len(each) for each in scores]
         for index, each in enumerate(labels):
             if len(each) != lengths[index]:

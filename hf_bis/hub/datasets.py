@@ -3,15 +3,19 @@
 import re
 import tempfile
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from huggingface_hub import CommitInfo
 
+from hf_bis.data.columns import IMAGE_EXTENSION
 from hf_bis.data.dataset_rows import tables_at
 from hf_bis.data.file_choice import RECIPE_SUFFIX, choose_files, is_data_file, split_card
+from hf_bis.data.image_references import ABSOLUTE_PATH
 from hf_bis.data.recipe import public_recipe, story_of
 from hf_bis.data.schema import IMAGE
 from hf_bis.errors import InputError
@@ -22,6 +26,7 @@ from hf_bis.hub.shards import write_shards
 if TYPE_CHECKING:
     from datasets import Dataset
 
+_LIGHT = "-light.parquet"
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
@@ -42,17 +47,34 @@ def push_dataset(
         origin: The `repo_id`, `revision` and `license` of the source, if `load_rollouts` did not record them.
         **options: As for `Selection.push_to_hub`.
     """
-    if "images" in dataset.column_names and dataset.data.schema.field("images").type != pa.list_(IMAGE):
-        raise InputError('Cast the images first: dataset.cast_column("images", List(Image(decode=False))).')
-    if not len(dataset):
-        raise InputError("The dataset has no rows.")
+    from datasets import Dataset
+    from datasets.features.features import require_storage_embed
+
+    if not isinstance(dataset, Dataset) or not len(dataset):
+        raise InputError("push_dataset takes a Dataset with rows. Push a DatasetDict one split at a time, with split=.")
+    for name, feature in dataset.features.items():
+        is_image_list = name == "images" and dataset.data.schema.field(name).type == pa.list_(IMAGE)
+        if not is_image_list and (
+            name == "images" or require_storage_embed(feature) or _holds_paths(dataset.data[name])
+        ):
+            raise InputError(
+                f"The column {name!r} would upload local paths. Load the rows with load_rollouts, or put the images "
+                'in a column "images" of type List(Image()).'
+            )
     inputs = [origin] if origin else public_recipe(story_of(dataset)).get("inputs", [])
-    tables = tables_at(dataset, np.arange(len(dataset)))
-    return push_tables(tables, repo_id, config_name, lambda: {}, {"inputs": inputs, "rows": len(dataset)}, **options)
+    tables = partial(tables_at, dataset, np.arange(len(dataset)))
+    return push_tables(tables, repo_id, config_name, dict, {"inputs": inputs, "rows": len(dataset)}, **options)
+
+
+def _holds_paths(column: pa.ChunkedArray) -> bool:
+    values = pc.list_flatten(column, recursive=True) if pa.types.is_list(column.type) else column
+    is_text = values.type in (pa.string(), pa.large_string())
+    pattern = f"{ABSOLUTE_PATH}.*{IMAGE_EXTENSION}$"
+    return is_text and bool(pc.any(pc.match_substring_regex(values, pattern, ignore_case=True)).as_py())
 
 
 def push_tables(
-    tables: Iterable[pa.Table],
+    tables: Callable[[], Iterable[pa.Table]],
     repo_id: str,
     config_name: str,
     extra_files: Callable[[], dict[str, bytes]],
@@ -66,7 +88,7 @@ def push_tables(
     """Check and stage everything on disk, and only then create the repo and commit.
 
     Args:
-        tables: The rows.
+        tables: Yields the rows, each time that it is called.
         repo_id: The dataset repo.
         config_name: The config.
         extra_files: Makes the files to store beside the shards, by the ending of their names.
@@ -80,8 +102,8 @@ def push_tables(
 
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", config_name, re.ASCII) or config_name == "data":
         raise InputError(f"The config name {config_name!r} must be letters, digits, '.', '-' and '_', and not 'data'.")
-    if not re.fullmatch(r"\w+", split, re.ASCII):
-        raise InputError(f"The split name {split!r} must be letters, digits and '_'.")
+    if not re.fullmatch(r"\w+", split, re.ASCII) or split == "all":
+        raise InputError(f"The split name {split!r} must be letters, digits and '_', and not 'all'.")
     repo, stem = Repo(repo_id, "dataset", **repo_options), f"{config_name}/{split}"
     section = render_section(
         "dataset.md",
@@ -93,6 +115,9 @@ def push_tables(
     )
 
     def update_card(card: str, present: list[str]) -> str:
+        own = (name for name in present if re.fullmatch(rf"{re.escape(config_name)}/\w+-.*\.parquet", name))
+        if any(name.endswith(_LIGHT) == embed_images for name in own if not name.startswith(f"{stem}-")):
+            raise InputError(f"The splits of {config_name} must all embed their images, or all leave them out.")
         header, body = split_card(card)
         _declare(header, config_name, split, present)
         licences = [{key: each[key] for key in _LICENCE_KEYS if key in each} for each in facts["inputs"]]
@@ -103,8 +128,9 @@ def push_tables(
     with tempfile.TemporaryDirectory() as folder:
         limit = convert_file_size_to_int(max_shard_size)
         shards = write_shards(tables, Path(folder), embed_images=embed_images, max_shard_bytes=limit)
-        files: dict[str, Path | bytes] = {stem + ending: content for ending, content in extra_files().items()}
-        files |= {f"{stem}-{number:05d}-of-{len(shards):05d}.parquet": path for number, path in enumerate(shards)}
+        files: dict[str, Path | bytes] = {stem + suffix: content for suffix, content in extra_files().items()}
+        ending = ".parquet" if embed_images else _LIGHT
+        files |= {f"{stem}-{number:05d}-of-{len(shards):05d}{ending}": path for number, path in enumerate(shards)}
         replaced = (f"{stem}-", stem + RECIPE_SUFFIX, f"{stem}.png")
         return repo.commit(files, update_card, lambda name: name.startswith(replaced), f"Upload {stem}")
 

@@ -26,6 +26,17 @@ def is_weights_file(name: str) -> bool:
     return _WEIGHTS.fullmatch(name) is not None
 
 
+def check_adapter_base(base: str | None, repo: Repo) -> None:
+    """Raise unless whoever loads an adapter from `repo` can load its base too."""
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base or ""):
+        raise InputError(
+            "This adapter's base model is a local folder, which nobody else could load. Pass its Hub id as "
+            "base_model= to push_to_hub, or call merge_lora() and push the whole model."
+        )
+    if str(base).lower() == repo.id.lower():
+        raise InputError(f"{repo.id} holds this adapter's base model; push the adapter to another repo.")
+
+
 def push_model_folder(
     folder: Path, repo: Repo, *, commit_message: str | None = None, base_model: str | None = None
 ) -> CommitInfo:
@@ -36,12 +47,9 @@ def push_model_folder(
     training = configs[SETTINGS_FILE]["training"]
     training["base_model"] = base_model or training.get("base_model")
     if adapter := configs.get(ADAPTER_FILE):
-        adapter["base_model_name_or_path"] = base_model or adapter["base_model_name_or_path"] or "/"
-        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", adapter["base_model_name_or_path"]):
-            raise InputError(
-                "This adapter's base model is a local folder, which nobody else could load. Pass its Hub id as "
-                "base_model=, or call merge_lora() and push the whole model."
-            )
+        training["base_model"] = base_model or adapter["base_model_name_or_path"]
+        check_adapter_base(training["base_model"], repo)
+        adapter["base_model_name_or_path"] = training["base_model"]
     configs = _public(configs)
     files |= {name: json.dumps(config, indent=2).encode() for name, config in configs.items()}
     settings = configs[SETTINGS_FILE]

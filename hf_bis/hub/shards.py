@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
@@ -12,17 +12,19 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
-from hf_bis.data.image_references import ABSOLUTE_PATH, path_parts, split_reference
+from hf_bis.data.image_references import ABSOLUTE_PATH, distinguishing_depth, path_parts, split_reference
 from hf_bis.data.image_roots import open_root
-from hf_bis.data.images import check_image, read_image_bytes
+from hf_bis.data.images import check_image, image_key, read_image_bytes
 from hf_bis.data.schema import IMAGE, features_of
 from hf_bis.data.writers import ROW_GROUP_BYTES, write_parquet
 from hf_bis.errors import InputError
 
 
-def write_shards(tables: Iterable[pa.Table], folder: Path, *, embed_images: bool, max_shard_bytes: int) -> list[Path]:
+def write_shards(
+    tables: Callable[[], Iterable[pa.Table]], folder: Path, *, embed_images: bool, max_shard_bytes: int
+) -> list[Path]:
     """Write all rows into `folder`, holding about one row group in memory. Each embedded image is checked."""
-    prepared = _embedded(tables) if embed_images else map(_named, tables)
+    prepared = _embedded(tables()) if embed_images else _named(tables)
     paths: list[Path] = []
     with tqdm(desc="Preparing shards", unit=" rows", delay=2, leave=False) as bar:
 
@@ -73,11 +75,26 @@ def _embedded(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
                 start, size, rows = index + 1, 0, []
 
 
-def _named(table: pa.Table) -> pa.Table:
-    if "images" not in table.column_names:
-        return table
-    rows = [[_public_name(image) for image in images or ()] for images in table["images"].to_pylist()]
-    return _with_images(table, pa.array(rows, pa.list_(pa.string())))
+def _named(tables: Callable[[], Iterable[pa.Table]]) -> Iterator[pa.Table]:
+    def images_of(table: pa.Table) -> list[list[dict[str, Any]]]:
+        return [each or [] for each in table["images"].to_pylist()] if "images" in table.column_names else []
+
+    written = {
+        split_reference(image["path"] or "")[1] for table in tables() for row in images_of(table) for image in row
+    }
+    depth = distinguishing_depth(written)
+    named: dict[str, object] = {}
+
+    def name_of(image: dict[str, Any]) -> str:
+        name = _public_name(image["path"] or "", depth)
+        identity = image_key(image) if image["bytes"] else split_reference(image["path"])[0]
+        if not name or named.setdefault(name, identity) != identity:
+            raise InputError(f"Different images have the name {name!r}, so the rows cannot be pushed without them.")
+        return name
+
+    for table in tables():
+        rows = [list(map(name_of, row)) for row in images_of(table)]
+        yield _with_images(table, pa.array(rows, pa.list_(pa.string()))) if rows else table
 
 
 def _with_images(table: pa.Table, images: pa.Array) -> pa.Table:
@@ -88,14 +105,12 @@ def _file_name(path: str | None) -> str | None:
     return path_parts(path)[-1] if path else None
 
 
-def _public_name(image: dict[str, Any]) -> str:
-    """A path that finds the image under its root and says nothing about the machine."""
-    if not image["path"]:
-        raise InputError("An embedded image has no name, so the light form could not refer to it.")
-    root, written = split_reference(image["path"])
+def _public_name(path: str, depth: int) -> str:
+    """A path that finds the image under its root, with no more than `depth` of another machine's folder names."""
+    root, written = split_reference(path)
     if root and not re.match(ABSOLUTE_PATH, written) and ".." not in path_parts(written):
         return written
     if root:
         with suppress(InputError):
             return open_root(root).find(written)[1]
-    return "/".join(path_parts(written)[-max(root.depth if root else 1, 1) :])
+    return "/".join(path_parts(written)[-max(root.depth if root else 1, depth) :])

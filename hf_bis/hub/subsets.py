@@ -24,5 +24,5 @@ def push_selection(selection: "Selection", repo_id: str, config_name: str, **opt
         return {RECIPE_SUFFIX: json.dumps(recipe, indent=2).encode(), ".png": selection_figure(selection)}
 
     facts = {"inputs": recipe["inputs"], "rows": len(selection), "recipe": recipe, "summary": selection.summary}
-    tables = scored(partial(selection.pool.tables, selection.rows), selection.plan.alpha)
+    tables = partial(scored, partial(selection.pool.tables, selection.rows), selection.plan.alpha)
     return push_tables(tables, repo_id, config_name, extra_files, facts, **options)

@@ -1,5 +1,7 @@
 """Loads a stock backbone and its processor, and gives them the step marker."""
 
+import copy
+import inspect
 import os
 from typing import Any
 
@@ -38,13 +40,18 @@ def default_device() -> str:
     return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
 
 
+def has_bfloat16_gpu() -> bool:
+    """Whether there is a GPU that computes bfloat16 natively."""
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def load_backbone(name: str, **model_kwargs: Any) -> PreTrainedModel:
     """Load an image-text or text-only language model without running any code from its repo."""
     if model_kwargs.pop("trust_remote_code", False):
         raise InputError("hf_bis never runs remote code. Use a checkpoint that transformers supports natively.")
     # Most CPUs emulate bfloat16, several times slower than they compute float32.
-    on_gpu = torch.cuda.is_available() and torch.cuda.is_bf16_supported() and model_kwargs.get("device_map") != "cpu"
-    model_kwargs.setdefault("dtype", torch.bfloat16 if on_gpu else torch.float32)
+    on_gpu = has_bfloat16_gpu() and str(model_kwargs.get("device_map")) != "cpu"
+    model_kwargs.setdefault("dtype", model_kwargs.pop("torch_dtype", torch.bfloat16 if on_gpu else torch.float32))
     hub = hub_arguments(model_kwargs)
     stored = _stored_config(name, hub)
     if stored["model_type"] == internvl.ORIGINAL_TYPE:
@@ -60,11 +67,22 @@ def load_backbone(name: str, **model_kwargs: Any) -> PreTrainedModel:
 def load_processor(name: str, config: PreTrainedConfig, **processor_kwargs: Any) -> Processor:
     """Load the processor of an image-text model, or the tokenizer of a text-only one."""
     hub = hub_arguments(processor_kwargs)
+    options = copy.deepcopy({key: value for key, value in processor_kwargs.items() if key not in hub})
+    if config.model_type.startswith("qwen") and "size" in options:
+        # The min_pixels and max_pixels in Qwen's published settings would win over the size.
+        edges = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+        options = {name: options["size"][edge] for name, edge in edges.items() if edge in options["size"]} | options
     if stored := _original_internvl_config(name, hub):
-        options = {key: value for key, value in processor_kwargs.items() if key not in hub}
-        return build_processor(internvl.original_folder(name, hub, internvl.TOKENIZER_FILES), stored, config, **options)
-    auto = AutoProcessor if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoTokenizer
-    return auto.from_pretrained(name, **(processor_kwargs | {"trust_remote_code": False}))
+        folder = internvl.original_folder(name, hub, internvl.TOKENIZER_FILES)
+        processor = build_processor(folder, stored, config, **options)
+    else:
+        auto = AutoProcessor if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoTokenizer
+        processor = auto.from_pretrained(name, **(hub | options | {"trust_remote_code": False}))
+    if images := getattr(processor, "image_processor", None):
+        known = {*images.valid_kwargs.__annotations__, *inspect.signature(type(processor)).parameters, "backend"}
+        if unknown := [key for key in options if key not in known and not hasattr(type(tokenizer_of(processor)), key)]:
+            raise InputError(f"{type(processor).__name__} has no setting {unknown[0]!r}, so it would have no effect.")
+    return processor
 
 
 def is_authors_checkpoint(name: str, hub: dict[str, Any]) -> bool:
@@ -115,7 +133,10 @@ def _original_internvl_config(name: str, hub: dict[str, Any]) -> dict[str, Any] 
 def _stored_config(name: str, hub: dict[str, Any]) -> dict[str, Any]:
     stored, _ = PreTrainedConfig.get_config_dict(name, **hub)
     if "model_type" not in stored:
-        raise InputError(f"{name} has no config.json with a model_type, so it is not a transformers backbone.")
+        raise InputError(
+            f"{name} has no config.json with a model_type, so it is not a transformers backbone. "
+            "If it is an adapter, load it with from_pretrained, or merge it first."
+        )
     if stored["model_type"] not in CONFIG_MAPPING and stored["model_type"] != internvl.ORIGINAL_TYPE:
         raise InputError(f"{name} is a {stored['model_type']} model, which needs remote code. hf_bis never runs that.")
     return stored

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_bis.data.atomic import staging_folder, write_json
-from hf_bis.errors import MissingFileError
+from hf_bis.errors import InputError, MissingFileError
 from hf_bis.hub.models import ADAPTER_FILE, SETTINGS_FILE, is_weights_file
 from hf_bis.modeling.backbones import hub_arguments, load_backbone, load_processor, make_room_for_marker
 from hf_bis.modeling.encoder import Processor
@@ -38,6 +38,9 @@ def save_checkpoint(
         for_resuming: Keep the names that weights have in memory. `Trainer` silently restores nothing from the names
             under which Qwen2.5-VL and InternVL are published.
     """
+    check_keeps_base(folder, backbone)
+    if isinstance(backbone, PeftModel) and not (for_resuming or backbone.active_peft_config.base_model_name_or_path):
+        raise InputError("The weights under this adapter are not stored anywhere; call merge_lora() before saving.")
     with staging_folder(folder) as scratch:
         if isinstance(backbone, PeftModel):
             backbone.save_pretrained(scratch, state_dict=state_dict, save_embedding_layers=False)
@@ -53,6 +56,13 @@ def save_checkpoint(
             target.parent.mkdir(exist_ok=True)
             path.replace(target)
     write_json(folder / SETTINGS_FILE, settings)
+
+
+def check_keeps_base(folder: Path, backbone: PreTrainedModel | PeftModel) -> None:
+    """Raise if saving into `folder` would replace the very model that an adapter needs."""
+    base = backbone.active_peft_config.base_model_name_or_path if isinstance(backbone, PeftModel) else None
+    if base and Path(base).resolve() == folder.resolve():
+        raise InputError(f"{folder} holds this adapter's base model; save the adapter in another folder.")
 
 
 def find_settings(name: str, hub: dict[str, Any]) -> PRMSettings | None:

@@ -42,13 +42,15 @@ class StepForward:
             module: The backbone, inside whatever wraps it. DDP, FSDP and adapters need the call to go through them.
             pack: The rollouts.
         """
-        logits = self.at_markers(module, pack, Carry(), [self.settings.yes_id, self.settings.no_id]).float()
+        logits = self.at_markers(module, pack, Carry(), [self.settings.yes_id, self.settings.no_id])
         return logits[:, 0] - logits[:, 1]
 
-    def at_markers(self, module: nn.Module, pack: Pack, carry: Carry, columns: list[int] | slice) -> torch.Tensor:
-        """Some columns of the language head's output for each step, shape (steps, columns). Updates `carry`."""
-        if self.family is None:
-            return self._padded(module, pack)[:, columns]
+    def at_markers(self, module: nn.Module, pack: Pack, carry: Carry, rows: list[int] | None) -> torch.Tensor:
+        """For each step, the logits of the language head's `rows` or, with None, its input. Updates `carry`."""
+        with self._head_reduced_to(rows):
+            return self._packed(module, pack, carry) if self.family else self._padded(module, pack)
+
+    def _packed(self, module: nn.Module, pack: Pack, carry: Carry) -> torch.Tensor:
         device = self.backbone.device
         paths, slots, markers = _trace(pack.branches, carry)
         lengths = [len(branch.ids) - branch.shared for branch in pack.branches]
@@ -65,15 +67,15 @@ class StepForward:
             tree_layout=layout,
             **self._image_inputs(pack),
         ).logits
-        result = torch.cat([*outputs, logits[0][:, columns]])[_tensor(np.concatenate(slots), logits.device)]
+        result = torch.cat([*outputs, logits[0]])[_tensor(np.concatenate(slots), logits.device)]
         carry.keys_and_values = layout.kept or {}
         carry.length = len(paths[-1]) if pack.continues else 0
         carry.outputs = result[-len(slots[-1]) :] if pack.continues else None
         return result
 
     @contextmanager
-    def head_reduced_to(self, rows: list[int] | None) -> Iterator[None]:
-        """Make the language head return float32 logits for only `rows`, or with None its input. For inference.
+    def _head_reduced_to(self, rows: list[int] | None) -> Iterator[None]:
+        """Make the language head return float32 logits for only `rows`, or with None its input.
 
         In bfloat16 the head would round logits to steps of about 0.1, and many candidates would tie.
         """
@@ -86,9 +88,11 @@ class StepForward:
             if type(module) is not nn.Linear or module.weight.device != hidden.device:
                 return output[..., rows].float()
             bias = None if module.bias is None else module.bias[rows].float()
-            return nn.functional.linear(hidden, module.weight[rows].float(), bias)
+            with torch.autocast(hidden.device.type, enabled=False):
+                return nn.functional.linear(hidden, module.weight[rows].float(), bias)
 
-        with head.register_forward_hook(reduce):
+        # First among the hooks, while FSDP and DeepSpeed still hold the whole weight.
+        with head.register_forward_hook(reduce, prepend=True):
             yield
 
     def _padded(self, module: nn.Module, pack: Pack) -> torch.Tensor:

@@ -48,6 +48,8 @@ def run_problems(
     finished = 0
 
     def encode(problem: Problem) -> tuple[str, EncodedGroup]:
+        if not isinstance(problem, Problem):
+            raise InputError(f"Expected Problem(question, candidates, images); got {type(problem).__name__}.")
         return problem.name, _encode(encoder, problem, on_overflow)
 
     def groups() -> Iterator[EncodedGroup]:
@@ -60,8 +62,8 @@ def run_problems(
     for pack in make_packs(groups(), forward.family, token_budget, carry=True):
         was_training = module.training
         try:
-            with torch.no_grad(), forward.head_reduced_to(head_rows):
-                values = forward.at_markers(module.eval(), pack, carry, slice(None)).cpu().numpy()
+            with torch.no_grad():
+                values = forward.at_markers(module.eval(), pack, carry, head_rows).cpu().numpy()
         finally:
             module.train(was_training)
         for branch in pack.branches:

@@ -57,6 +57,7 @@ class ProcessRewardModel:
             raise InputError('attention="varlen" needs a CUDA device; leave it out to use the portable attention.')
         self.backbone = backbone
         self.processor = processor
+        self._revision: str | None = None
         stock = backbone.get_base_model() if isinstance(backbone, PeftModel) else backbone
         self.settings = settings or backbones.add_marker(stock, processor)
         self.encoder = PromptEncoder(processor, self.settings)
@@ -84,33 +85,40 @@ class ProcessRewardModel:
             **model_kwargs: Passed to transformers: `dtype`, `device_map`, `revision`, `token` and so on. The default
                 dtype is bfloat16 with a GPU and float32 without.
         """
-        name = str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
+        name = _full_name(name)
         backbone = backbones.load_backbone(name, **model_kwargs)
         processor_kwargs = {**backbones.hub_arguments(model_kwargs), **(processor_kwargs or {})}
         processor = backbones.load_processor(name, backbone.config, **processor_kwargs)
         model = cls(backbone, processor, attention=attention)
-        model.settings.max_length = max_length or model.settings.max_length
+        model._loaded(max_length, model_kwargs)
         if backbones.is_authors_checkpoint(name, backbones.hub_arguments(model_kwargs)):
             model.settings.images_in = "assistant"
         if not Path(name).is_dir():
-            model.settings.training = {"base_model": name, "base_revision": model_kwargs.get("revision")}
+            model.settings.training = {"base_model": name}
         return model
 
     @classmethod
     def from_pretrained(
-        cls, name: StrPath, *, max_length: int | None = None, attention: str = "portable", **model_kwargs: Any
+        cls,
+        name: StrPath,
+        *,
+        device: str | None = None,
+        max_length: int | None = None,
+        attention: str = "portable",
+        **model_kwargs: Any,
     ) -> Self:
         """Load a trained reward model or adapter, on a GPU if there is one.
 
         Args:
             name: A Hub id or a folder.
+            device: Where to load it; short for `device_map`.
             max_length: Overrides the stored limit on the tokens in a rollout.
             attention: See the class.
             **model_kwargs: As for `from_backbone`.
         """
-        if torch.cuda.is_available():
-            model_kwargs.setdefault("device_map", backbones.default_device())
-        name, hub = os.fspath(name), backbones.hub_arguments(model_kwargs)
+        if device or torch.cuda.is_available():
+            model_kwargs.setdefault("device_map", device or backbones.default_device())
+        name, hub = _full_name(name), backbones.hub_arguments(model_kwargs)
         settings = find_settings(name, hub)
         if settings is None and backbones.is_authors_checkpoint(name, hub):
             return cls.from_backbone(name, max_length=max_length, attention=attention, **model_kwargs)
@@ -120,8 +128,12 @@ class ProcessRewardModel:
                 f"nothing. To start training from it, use ProcessRewardModel.from_backbone({name!r})."
             )
         backbone, processor = load_checkpoint(name, settings, **model_kwargs)
-        settings.max_length = max_length or settings.max_length
-        return cls(backbone, processor, settings, attention=attention)
+        return cls(backbone, processor, settings, attention=attention)._loaded(max_length, model_kwargs)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the backbone is."""
+        return self.backbone.device
 
     def score(
         self,
@@ -144,7 +156,7 @@ class ProcessRewardModel:
         Returns:
             For each candidate, one probability per step.
         """
-        problem = Problem(question, candidates, images or ())
+        problem = Problem(question, candidates, () if images is None else images)
         (scores,) = self.score_many([problem], on_overflow=on_overflow, token_budget=token_budget)
         return scores
 
@@ -166,7 +178,8 @@ class ProcessRewardModel:
         **score_kwargs: Any,
     ) -> Ranking:
         """The `top_k` candidates (all by default), best first by `rule`. The other arguments are those of `score`."""
-        (ranking,) = self.rank_many([Problem(question, candidates, images or ())], rule=rule, **score_kwargs)
+        problem = Problem(question, candidates, () if images is None else images)
+        (ranking,) = self.rank_many([problem], rule=rule, **score_kwargs)
         return Ranking(ranking[:top_k])
 
     def rank_many(self, problems: Iterable[Problem], *, rule: Rule = "mean", **score_kwargs: Any) -> list[Ranking]:
@@ -210,7 +223,7 @@ class ProcessRewardModel:
             ],
             trainable_token_indices=[self.settings.marker_id],
         )
-        self.backbone = get_peft_model(self.backbone, config, revision=self.settings.training.get("base_revision"))
+        self.backbone = get_peft_model(self.backbone, config, revision=self._revision)
         return self
 
     def merge_lora(self) -> Self:
@@ -218,9 +231,12 @@ class ProcessRewardModel:
         if not isinstance(self.backbone, PeftModel):
             raise InputError("This model has no adapter to merge.")
         self.backbone = self.backbone.merge_and_unload().requires_grad_(True)
-        # The merged weights exist nowhere else, so a later adapter has no stored base to point at.
-        self.backbone.name_or_path = ""
+        self.weights_changed()
         return self
+
+    def weights_changed(self) -> None:
+        """Note that the backbone no longer equals its stored copy, at which a later adapter would otherwise point."""
+        self.backbone.name_or_path = ""
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast the backbone, like `torch.nn.Module.to`."""
@@ -229,8 +245,6 @@ class ProcessRewardModel:
 
     def save_pretrained(self, save_directory: StrPath) -> None:
         """Write the backbone or its adapter, the processor and the settings. Stock transformers loads the folder."""
-        if isinstance(self.backbone, PeftModel) and not self.backbone.active_peft_config.base_model_name_or_path:
-            raise InputError("This adapter's base model is not stored anywhere; call merge_lora() before saving.")
         save_checkpoint(Path(save_directory), self.backbone, self.processor, self.settings)
 
     def push_to_hub(
@@ -249,6 +263,13 @@ class ProcessRewardModel:
             self.save_pretrained(folder)
             return push_model_folder(Path(folder), repo, commit_message=commit_message, base_model=base_model)
 
+    def _loaded(self, max_length: int | None, model_kwargs: dict[str, Any]) -> Self:
+        if max_length is not None and max_length < 1:
+            raise InputError(f"max_length is {max_length}; it must be at least 1.")
+        self.settings.max_length = max_length or self.settings.max_length
+        self._revision = model_kwargs.get("revision")
+        return self
+
     def _run(
         self, problems: Iterable[Problem], head_rows: list[int] | None, on_overflow: OnOverflow, budget: int | None
     ) -> Iterator[list[np.ndarray]]:
@@ -265,6 +286,12 @@ class ProcessRewardModel:
     def __repr__(self) -> str:
         path = "shared prefix" if self.step_forward.family else "plain"
         return f"ProcessRewardModel({self.backbone.config.model_type}, {self.backbone.device}, {path})"
+
+
+def _full_name(name: StrPath) -> str:
+    """A Hub id, or a folder's absolute path, which an adapter can find from anywhere."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else os.fspath(name)
 
 
 def default_token_budget(device: torch.device) -> int:

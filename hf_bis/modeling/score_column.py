@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hf_bis.data.columns import SHARED_NAMES, check_text_only
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class ScoreColumn:
     """A function for `map`, row by row or batched, that adds `step_scores`.
 
-    It reads `question`, `images` if present, and either `steps` (one solution a row) or `candidates` (several).
+    It reads `question`, the images if there are any, and either `steps` (one solution a row) or `candidates` (several).
     """
 
     def __init__(self, model: "ProcessRewardModel") -> None:
@@ -27,13 +28,15 @@ class ScoreColumn:
         if column is None or "question" not in rows:
             raise InputError(f"add_scores needs the columns question and steps or candidates; got {list(rows)}.")
         batched = not isinstance(rows["question"], str)
-        batch = {
-            name: rows[name] if batched else [rows[name]] for name in ("question", column, "images") if name in rows
-        }
-        images = batch.get("images") or [None] * len(batch["question"])
+        image_column = next((name for name in SHARED_NAMES["images"] if name in rows), None)
+        names = [name for name in ("question", column, image_column) if name]
+        batch = {name: rows[name] if batched else [rows[name]] for name in (names if image_column else rows)}
+        if not image_column:
+            check_text_only({name: values[0] for name, values in batch.items()}, names)
+        images = batch[image_column] if image_column else [None] * len(batch["question"])
         problems: list[Problem] = []
         for question, solutions, pictures in zip(batch["question"], batch[column], images, strict=True):
-            pictures = pictures or []
+            pictures = pictures if isinstance(pictures, list) else [pictures] if pictures else []
             if column == "steps" and problems and (problems[-1].question, problems[-1].images) == (question, pictures):
                 problems[-1] = Problem(question, [*problems[-1].candidates, solutions], pictures)
             else:

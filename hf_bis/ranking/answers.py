@@ -8,12 +8,19 @@ from typing import Any
 from hf_bis.data.steps import Candidate, split_steps
 
 _TAGGED = re.compile(r"<(answer|correct_answer)>(.*?)</\1>", re.DOTALL)
-_STATED = re.compile(r"\banswer\**(?:\s+is\b\s*:?|\s*:)\**\s*(\S[^\n]*)", re.IGNORECASE)
-_WRAPPER = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
-# "B", "(B)", "B. 12" and "option B" name a choice; "A triangle" and "B + 1" do not.
-_LETTER = re.compile(
-    r"(?i:option |choice )?(?:\(([A-J])\)(?:\W.*)?|([A-J])(?:[.):](?:\s.*)?)?|\(?([a-e])\))", re.DOTALL
+_STATED = re.compile(
+    r"\b(?:answer|correct (?:option|choice))\**(?:\s+is\b\**\s*:?|\s*:|(?=[ \t]*\n))\**\s*"
+    r"(?=(\\\[.*?\\\]|\$\$.*?\$\$|\S[^\n]*))",
+    re.IGNORECASE | re.DOTALL,
 )
+_WRAPPER = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
+# "B", "(B)", "B. 12" and "option B" name a choice; "A triangle", "B + 1" and "(A), (C)" do not.
+_LETTER = re.compile(
+    r"(?i:option |choice )?(?:\(([A-J])\)(?:\W(?!.*\([A-J]\)).*)?|([A-J])(?:[.):](?:\s.*)?)?|\(?([a-e])\))", re.DOTALL
+)
+_NUMBER = re.compile(r"-?\d{1,15}(?:\.\d{1,5})?")
+_WORDS = re.compile(r"[A-Za-z][A-Za-z ]+")
+_WITH_UNIT = re.compile(r"-?[\d.,/]+\\? +([A-Za-z][A-Za-z ]*)")
 _MAX_ANSWER_CHARS = 500
 
 
@@ -41,7 +48,16 @@ def same_answer(reference: str, answer: str) -> bool:
     letters = _letter(reference), _letter(answer)
     if any(letters):
         return _bare(reference).upper() == letters[1] or letters[0] in (letters[1], _bare(answer).upper())
-    return _bare(reference).casefold() == _bare(answer).casefold() or _equal_as_math(reference, answer)
+    first, second = _bare(reference), _bare(answer)
+    if first.casefold() == second.casefold():
+        return True
+    if _NUMBER.fullmatch(first) and _NUMBER.fullmatch(second):
+        return float(first) == float(second)
+    # math-verify reads a word as a product of letters, and drops units.
+    units = [match[1].casefold().rstrip("s") for each in (first, second) if (match := _WITH_UNIT.fullmatch(each))]
+    if (_WORDS.fullmatch(first) and _WORDS.fullmatch(second)) or len(set(units)) > 1:
+        return False
+    return _equal_as_math(reference, answer)
 
 
 def _last_boxed(text: str) -> str | None:
@@ -55,7 +71,9 @@ def _last_boxed(text: str) -> str | None:
 
 
 def _bare(answer: str) -> str:
-    return _WRAPPER.sub(r"\1", answer[:_MAX_ANSWER_CHARS]).strip("* \t\n").removesuffix(".").strip("*$ \t\n")
+    text = _WRAPPER.sub(r"\1", answer[:_MAX_ANSWER_CHARS]).replace("**", "").strip().removesuffix(".").strip()
+    enclosed = re.fullmatch(r"\\\[(.*)\\\]|\\\(((?:(?!\\\)).)*)\\\)|\$+([^$]*)\$+", text, re.DOTALL)
+    return "".join(filter(None, enclosed.groups())).strip() if enclosed else text
 
 
 def _letter(answer: str) -> str | None:

@@ -9,6 +9,7 @@ import torch
 from transformers import TrainingArguments
 
 from hf_bis.errors import InputError, check_choice
+from hf_bis.modeling.backbones import has_bfloat16_gpu
 
 PAPER_ROLLOUTS_PER_UPDATE = 512
 _MICRO_BATCH = 32
@@ -59,21 +60,28 @@ class PRMTrainingArguments(TrainingArguments):
         check_choice("hub_strategy", self.hub_strategy, ("end",))
         if not 0 <= self.label_threshold < 1:
             raise InputError(f"label_threshold is {self.label_threshold}; it must be at least 0 and below 1.")
+        for name, least in {"lora_rank": 1, "learning_rate": 0, "seed": 0, "dataloader_num_workers": 0}.items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise InputError(f"{name} is {value}; it must be at least {least}.")
         if self.auto_find_batch_size:
             raise InputError("auto_find_batch_size has no effect on memory here; lower token_budget instead.")
         self._size_updates()
         on_gpu = torch.cuda.is_available() and not self.use_cpu
         if self.bf16 is None:
-            self.bf16 = on_gpu and not self.fp16 and torch.cuda.is_bf16_supported()
+            self.bf16 = on_gpu and not self.fp16 and has_bfloat16_gpu()
         if self.dataloader_num_workers is None:
             self.dataloader_num_workers = 4 if on_gpu else 0
-        own_checkpointing = isinstance(self.fsdp_config, dict) and self.fsdp_config.get("activation_checkpointing")
-        if self.activation_checkpointing is None and self.gradient_checkpointing is None:
-            self.activation_checkpointing = on_gpu and not own_checkpointing
+        by_default = self.activation_checkpointing is None and vars(self)["gradient_checkpointing"] is None
+        if by_default:
+            self.activation_checkpointing = on_gpu
         # Without this, accelerate runs each process that torchrun starts on a CPU as a training of its own.
         if not torch.accelerator.is_available():
             self.use_cpu = True
         super().__post_init__()
+        # FSDP can do the checkpointing itself, and `Trainer` refuses to have both.
+        by_fsdp = (self.fsdp_plugin_args or {}).get("activation_checkpointing")
+        if by_default and (by_fsdp or os.environ.get("FSDP_ACTIVATION_CHECKPOINTING", "").lower() == "true"):
+            self.activation_checkpointing = self.gradient_checkpointing = False
 
     def _size_updates(self) -> None:
         total, batch, accumulation = (

@@ -3,21 +3,24 @@
 import warnings
 from dataclasses import MISSING, dataclass, fields
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from datasets import Dataset
 from peft import PeftModel
 
 from hf_bis.curation.pools import DatasetPool
-from hf_bis.data.dataset_rows import as_rollouts, numbered, rollout_tables, visible_rows
-from hf_bis.data.decoding import RolloutDecoder
+from hf_bis.data.dataset_rows import as_rollouts, check_has_question, numbered, rollout_tables, visible_rows
 from hf_bis.data.image_checks import check_rollout_images
 from hf_bis.data.problems import Problem
 from hf_bis.data.recipe import public_recipe, story_of
 from hf_bis.data.rollout_problems import rollouts_as_problems
 from hf_bis.data.validation import count_reasons, describe_counts
-from hf_bis.errors import InputError
+from hf_bis.errors import InputError, check_choice
+from hf_bis.hub.models import METRIC_NAMES
+from hf_bis.modeling.checkpoints import check_keeps_base
 from hf_bis.modeling.families import projector, vision_tower
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PAPER_ROLLOUTS_PER_UPDATE, PRMTrainingArguments
@@ -38,11 +41,13 @@ class TrainingRows:
         rows: Their positions.
         questions: A hash of the question and images of each.
         has_images: Whether any rollout has an image.
+        digest: A hash of their text and scores, in order.
     """
 
     rows: np.ndarray
     questions: np.ndarray
     has_images: bool
+    digest: str
 
 
 def inspect_rollouts(dataset: Any) -> TrainingRows:
@@ -52,8 +57,7 @@ def inspect_rollouts(dataset: Any) -> TrainingRows:
             f"train_dataset must be a datasets.Dataset, such as selection.dataset; got {type(dataset).__name__}. "
             "select(stream, 1.0).dataset stores a stream as one."
         )
-    if RolloutDecoder("train_dataset", dataset.column_names, None, "").lacks_question:
-        raise InputError(f"train_dataset has no question column. Its columns are: {', '.join(dataset.column_names)}.")
+    check_has_question(dataset)
     profile = DatasetPool(dataset).profile
     if not profile.usable.any():
         raise InputError("train_dataset has no usable rollout.")
@@ -63,7 +67,9 @@ def inspect_rollouts(dataset: Any) -> TrainingRows:
     rollouts = (as_rollouts(table, numbers) for table, numbers in numbered(tables, order))
     every = 1 + len(np.unique(profile.question)) // _IMAGES_CHECKED_FIRST
     images = check_rollout_images((table.filter(checked.reasons == 0) for table, checked in rollouts), every)
-    return TrainingRows(np.flatnonzero(profile.usable), profile.question[profile.usable], images > 0)
+    rows = np.flatnonzero(profile.usable)
+    digest = xxhash.xxh3_64_hexdigest(profile.text[rows].tobytes() + profile.score_sum[rows].tobytes())
+    return TrainingRows(rows, profile.question[rows], images > 0, digest)
 
 
 def labelled_problems(data: Any, label_threshold: float) -> list[Problem]:
@@ -74,11 +80,26 @@ def labelled_problems(data: Any, label_threshold: float) -> list[Problem]:
     return problems
 
 
+def check_evaluation(eval_dataset: Any, args: PRMTrainingArguments) -> None:
+    """Check the evaluation sets and the metric that picks the best model now, and not an hour into the run."""
+    named = eval_dataset if isinstance(eval_dataset, dict) else {"": eval_dataset}
+    for each in named.values():
+        if each is not None:
+            labelled_problems(each, args.label_threshold)
+    if args.metric_for_best_model:
+        choices = [f"{prefix}_{name}".lstrip("_") for prefix in named for name in METRIC_NAMES]
+        metric = args.metric_for_best_model.removeprefix("eval_")
+        # With several sets, a bare name means the first.
+        args.metric_for_best_model = metric if metric not in METRIC_NAMES else choices[list(METRIC_NAMES).index(metric)]
+        check_choice("metric_for_best_model", args.metric_for_best_model, tuple(choices))
+
+
 def prepare_model(model: ProcessRewardModel, args: PRMTrainingArguments, has_images: bool) -> None:
     """Add the adapter, freeze what does not train, and keep what does in float32."""
     if args.lora_rank and not isinstance(model.backbone, PeftModel):
         model.add_lora(args.lora_rank, alpha=args.lora_alpha)
     backbone = model.step_forward.backbone
+    check_keeps_base(Path(args.output_dir), model.backbone)
     if not isinstance(model.backbone, PeftModel):
         for module in vision_tower(backbone):
             module.requires_grad_(has_images and not args.freeze_vision_tower)
@@ -87,6 +108,9 @@ def prepare_model(model: ProcessRewardModel, args: PRMTrainingArguments, has_ima
     if not has_images:
         for module in projector(backbone):
             module.requires_grad_(False)
+    if args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3:
+        # Without it, saving the model writes no weights.
+        args.deepspeed_plugin.deepspeed_config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     # At the paper's learning rate, most updates are below the resolution of a 16-bit weight. DeepSpeed keeps its own
     # float32 copy.
     if not args.deepspeed_plugin:
@@ -97,10 +121,15 @@ def prepare_model(model: ProcessRewardModel, args: PRMTrainingArguments, has_ima
             model.backbone.float()
 
 
-def describe_run(dataset: Dataset, rollouts: int, args: PRMTrainingArguments) -> dict[str, Any]:
+def describe_run(dataset: Dataset, rows: TrainingRows, args: PRMTrainingArguments) -> dict[str, Any]:
     """The data, and the settings that differ from the defaults. Free text could be a path, and is left out."""
     story = public_recipe(story_of(dataset))
-    data = {"rollouts": rollouts, "inputs": story.get("inputs", []), "selected_by": story.get("selected_by")}
+    data = {
+        "rollouts": len(rows.rows),
+        "digest": rows.digest,
+        "inputs": story.get("inputs", []),
+        "selected_by": story.get("selected_by"),
+    }
     defaults = {each.name: each.default for each in fields(PRMTrainingArguments) if each.default is not MISSING}
     defaults["rollouts_per_update"] = PAPER_ROLLOUTS_PER_UPDATE
     changed = {}

@@ -14,10 +14,10 @@ class Progress(TrainerCallback):
         self.on_train_begin()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.rollouts = self.tokens = self.cut = 0
+        self.steps = self.rollouts = self.tokens = self.cut = 0
         self._logged = (time.perf_counter(), 0, 0)
 
-    def count(self, rollouts: int, tokens: int, cut: int) -> None:
+    def count(self, steps: int, rollouts: int, tokens: int, cut: int) -> None:
         """Add one update."""
         if cut and not self.cut:
             warnings.warn(
@@ -25,6 +25,7 @@ class Progress(TrainerCallback):
                 "steps. The logs count such rollouts as rollouts_cut.",
                 stacklevel=2,
             )
+        self.steps += steps
         self.rollouts, self.tokens, self.cut = self.rollouts + rollouts, self.tokens + tokens, self.cut + cut
 
     def report(self) -> dict[str, float]:

@@ -14,7 +14,7 @@ from hf_bis.curation.selection import select
 from hf_bis.curation.splitting import split_by_question
 from hf_bis.data.loading import load_rollouts
 from hf_bis.data.problem_files import load_problems
-from hf_bis.errors import InputError
+from hf_bis.errors import InputError, refusals_as_input_errors
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.resuming import last_whole_checkpoint
@@ -49,7 +49,7 @@ _TYPES = {each.name: each.type for kind in (PRMTrainingArguments, Recipe) for ea
 _TYPES |= dict.fromkeys(["resume_from_checkpoint", "fsdp"], bool | str | None)
 
 
-def read_settings(path: Path | None, flags: dict[str, str]) -> tuple[Recipe, dict[str, Any]]:
+def read_settings(path: Path | None, flags: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
     """The recipe and the training arguments from a YAML file and from flags, which beat it."""
     stored = _parse_yaml(path.read_bytes(), str(path)) or {} if path else {}
     if not isinstance(stored, dict):
@@ -62,6 +62,8 @@ def read_settings(path: Path | None, flags: dict[str, str]) -> tuple[Recipe, dic
                 close = difflib.get_close_matches(name, _TYPES, n=1)
                 raise InputError(f"Unknown setting {key!r}.{f' Did you mean {close[0]}?' if close else ''}")
             settings[name] = _typed(name, value)
+    if {"strategy", "alpha"} & settings.keys() and settings.get("fraction") is None:
+        raise InputError("strategy and alpha choose a subset, so they need a fraction.")
     recipe = Recipe(**{each.name: settings.pop(each.name) for each in fields(Recipe) if each.name in settings})
     needed = {"backbone": recipe.backbone, "dataset": recipe.dataset, "output-dir": settings.get("output_dir")}
     if missing := [name for name, value in needed.items() if not value]:
@@ -71,10 +73,8 @@ def read_settings(path: Path | None, flags: dict[str, str]) -> tuple[Recipe, dic
 
 def make_arguments(settings: dict[str, Any]) -> PRMTrainingArguments:
     """Training arguments, with transformers' complaints about them as input errors."""
-    try:
+    with refusals_as_input_errors("use these settings"):
         return PRMTrainingArguments(**settings)
-    except ValueError as error:
-        raise InputError(str(error)) from error
 
 
 def run_recipe(recipe: Recipe, settings: dict[str, Any]) -> PRMTrainer:
@@ -98,16 +98,13 @@ def run_recipe(recipe: Recipe, settings: dict[str, Any]) -> PRMTrainer:
     if recipe.fraction is not None:
         rollouts = select(rollouts, recipe.fraction, strategy=recipe.strategy, alpha=recipe.alpha).dataset  # type: ignore[arg-type]
     set_seed(args.seed)
-    model = ProcessRewardModel.from_backbone(
-        recipe.backbone,
-        processor_kwargs=recipe.processor_kwargs,
-        max_length=recipe.max_length,
-        attention=recipe.attention,
-        **recipe.model_kwargs,
-    )
-    trainer = PRMTrainer(
-        model, args, rollouts, evaluation if len(evaluation) > 1 else next(iter(evaluation.values()), None)
-    )
+    with refusals_as_input_errors(f"load {recipe.backbone}"):
+        options = {name: getattr(recipe, name) for name in ("processor_kwargs", "max_length", "attention")}
+        model = ProcessRewardModel.from_backbone(recipe.backbone, **options, **recipe.model_kwargs)
+    with refusals_as_input_errors("set up training"):
+        eval_dataset = evaluation if len(evaluation) > 1 else next(iter(evaluation.values()), None)
+        trainer = PRMTrainer(model, args, rollouts, eval_dataset)
+        trainer.get_optimizer_cls_and_kwargs(args, model.backbone)
     trainer.train()
     if evaluation and "metrics" not in model.settings.training:
         trainer.evaluate()

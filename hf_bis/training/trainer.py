@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 from huggingface_hub import CommitInfo
+from peft import PeftModel
 from torch import nn
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_bis.errors import InputError
-from hf_bis.hub.models import METRIC_NAMES, push_model_folder
+from hf_bis.hub.models import METRIC_NAMES, check_adapter_base, push_model_folder
 from hf_bis.hub.publishing import Repo
 from hf_bis.modeling.checkpoints import save_checkpoint
 from hf_bis.modeling.model import ProcessRewardModel, default_token_budget
@@ -27,9 +28,15 @@ from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.batches import BatchLoader, Collator, EvaluationBatches, MicroBatch, TrainingBatches
 from hf_bis.training.evaluation import Solution, evaluation_metrics, solutions_in
 from hf_bis.training.loss import summed_step_loss
-from hf_bis.training.preparation import describe_run, inspect_rollouts, labelled_problems, prepare_model
+from hf_bis.training.preparation import (
+    check_evaluation,
+    describe_run,
+    inspect_rollouts,
+    labelled_problems,
+    prepare_model,
+)
 from hf_bis.training.progress import NoInputGradients, Progress
-from hf_bis.training.resuming import check_restored, is_whole, last_whole_checkpoint
+from hf_bis.training.resuming import check_restored, checkpoint_to_resume
 from hf_bis.training.schedule import Schedule
 
 
@@ -68,9 +75,9 @@ class PRMTrainer(Trainer):
         if self._rows:
             torch.manual_seed(args.seed)
             prepare_model(model, args, self._rows.has_images)
-        # Evaluation sets are checked now, not an hour into the run.
-        for each in eval_dataset.values() if isinstance(eval_dataset, dict) else filter(None, [eval_dataset]):
-            labelled_problems(each, args.label_threshold)
+        check_evaluation(eval_dataset, args)
+        if trainer_kwargs.pop("processing_class", model.processor) is not model.processor:
+            raise InputError("The processor belongs to the model; leave processing_class out.")
         super().__init__(model.backbone, args, None, train_dataset, eval_dataset, model.processor, **trainer_kwargs)
         self.add_callback(self.progress)
         self.add_callback(NoInputGradients())
@@ -79,18 +86,21 @@ class PRMTrainer(Trainer):
         """Train. `resume_from_checkpoint=True` takes the last checkpoint that was written whole."""
         if self._rows is None:
             raise InputError("Training needs a train_dataset.")
-        resume: Any = resume_from_checkpoint or self.args.resume_from_checkpoint
-        if resume:
-            folder = last_whole_checkpoint(Path(self.args.output_dir)) if resume is True else Path(resume)
-            if folder is None or not is_whole(folder):
-                raise InputError(f"There is no whole checkpoint to resume from in {folder or self.args.output_dir}.")
-            resume = str(folder)
+        run = describe_run(self.train_dataset, self._rows, self.args)
+        resume = checkpoint_to_resume(
+            resume_from_checkpoint or self.args.resume_from_checkpoint, self.args.output_dir, run
+        )
         if self.is_fsdp_enabled:
             # Deferring the reduction would keep every gradient whole on every GPU.
             self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         record = self.reward_model.settings.training
-        record.update(describe_run(self.train_dataset, len(self._rows.rows), self.args))
+        record.update(run)
+        if not isinstance(self.model, PeftModel):
+            self.reward_model.weights_changed()
         output = super().train(resume, **kwargs)
+        if self.progress.rollouts and not self.progress.steps:
+            limit = self.reward_model.settings.max_length
+            raise InputError(f"Nothing was learned: no rollout's first step fits max_length={limit}. Raise it.")
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             record.pop("metrics", None)
             for logs in self.state.log_history:
@@ -129,7 +139,7 @@ class PRMTrainer(Trainer):
         batches = [_checked(next(epoch_iterator)) for _ in range(num_batches)]
         own = [[each.steps, each.rollouts, sum(pack.num_tokens for pack in each.packs), each.cut] for each in batches]
         steps, *counts = self.accelerator.reduce(torch.tensor(own, device=device).sum(dim=0), "sum").tolist()
-        self.progress.count(*counts)
+        self.progress.count(steps, *counts)
         self.reward_model.settings.training.pop("metrics", None)
         return [{"passes": self._passes(each, self._training_collator)} for each in batches], max(steps, 1)
 
@@ -142,6 +152,10 @@ class PRMTrainer(Trainer):
             with nullcontext() if last or self._sharded else self.accelerator.no_sync(model):
                 pass_inputs = {"pack": pack, "targets": torch.from_numpy(targets)}
                 loss += super().training_step(model, pass_inputs, num_items_in_batch).to(loss.device)
+        if not loss.isfinite():
+            raise InputError(
+                f"The loss is {loss.item()} in update {self.state.global_step + 1}; lower the learning rate."
+            )
         return loss
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, num_items_in_batch: int) -> torch.Tensor:
@@ -150,6 +164,10 @@ class PRMTrainer(Trainer):
         return summed_step_loss(log_odds, inputs["targets"]) * self.args.world_size / num_items_in_batch
 
     def evaluation_loop(self, dataloader: BatchLoader, *_: Any, metric_key_prefix: str, **__: Any) -> EvalLoopOutput:
+        if self._sharded and self.optimizer is None:
+            raise InputError(
+                "With FSDP or DeepSpeed the model is set up by train(); use eval_on_start, or hf-bis eval."
+            )
         model = (self.model_wrapped if self._sharded else self.model).eval()
         self.callback_handler.eval_dataloader = dataloader
         solutions: list[Solution] = []
@@ -169,12 +187,19 @@ class PRMTrainer(Trainer):
         super().log(logs | self.progress.report() if "loss" in logs else logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        self._for_resuming = _internal_call
-        super().save_model(output_dir, _internal_call)
+        if _internal_call:
+            self._for_resuming = True
+            super().save_model(output_dir, _internal_call)
+            return
+        self._export(output_dir)
+        if self.args.push_to_hub:
+            self.push_to_hub()
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Check that the push at the end can work. The repo is created only then."""
-        self._repo(None, token, private, None)
+        repo = self._repo(None, token, private, None)
+        if isinstance(self.model, PeftModel):
+            check_adapter_base(self.model.active_peft_config.base_model_name_or_path, repo)
 
     def push_to_hub(
         self,
@@ -192,11 +217,18 @@ class PRMTrainer(Trainer):
         """
         repo = self._repo(repo_id, token, private, revision)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.args.output_dir) as folder:
-            self._for_resuming = False
-            super().save_model(folder, _internal_call=True)
+            self._export(folder)
             if not self.is_world_process_zero():
                 return None
             return push_model_folder(Path(folder), repo, commit_message=commit_message, base_model=base_model)
+
+    def _export(self, output_dir: str | None) -> None:
+        self._for_resuming = False
+        if self.is_fsdp_enabled:
+            # With a sharded state dict, `Trainer` would save nothing.
+            self._save(output_dir, self.accelerator.get_state_dict(self.model))
+        else:
+            super().save_model(output_dir, _internal_call=True)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         if self.args.should_save:

@@ -132,3 +132,10 @@ def test_broken_and_huge_pictures_are_refused():
     ]:
         with pytest.raises(InputError, match=message):
             load_image({"bytes": data, "path": "x.png"})
+
+
+def test_a_missing_image_does_not_match_a_namesake_higher_up(tmp_path):
+    put(tmp_path, {"1.png": png(1), "images/2.png": png(2)})
+    with pytest.raises(InputError, match="is not in"):
+        read_image_bytes(*images_named(tmp_path, "images/1.png"))
+    assert read_image_bytes(*images_named(tmp_path, "images/2.png", images=tmp_path / "images")) == png(2)

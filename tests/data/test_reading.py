@@ -95,7 +95,7 @@ def test_types_that_vary_between_rows(tmp_path):
     ],
 )  # fmt: skip
 def test_every_layout_from_json_and_parquet(tmp_path, row):
-    paths = [write_jsonl(tmp_path / "a.jsonl", [row])]
+    paths = [write_jsonl(tmp_path / "b.jsonl", [row])]
     if "Process: Step" not in str(row):
         Dataset.from_list([row]).to_parquet(tmp_path / "a.parquet")
         paths.append(tmp_path / "a.parquet")
@@ -154,6 +154,8 @@ def test_images_in_an_unknown_column_are_named(tmp_path):
         (json.dumps(raw_row([1], image=5)), "an image is a path"),
         (json.dumps(raw_row([1], text="\ud83d")), "surrogate"),
         (json.dumps(raw_row([1] * 10_001)), "limit of 10,000"),
+        (json.dumps(raw_row([1], question=None)), "no question"),
+        ('{"question": "Q?", "steps": ["a"], "mc_scores": [1]}', "another layout"),
         ("[1, 2]", "JSON object"),
     ],
     ids=lambda value: value[:20],
@@ -195,3 +197,22 @@ def test_a_line_past_the_limit_is_refused(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(b'{"question": "' + b"x" * (65 << 20))
     with pytest.raises(InputError, match="line 1: past the limit of 64 MiB"):
         load_rollouts(tmp_path)
+
+
+def test_which_files_of_a_folder_are_read(tmp_path):
+    for name in ("splits/train", "splits/test", "near/annotations_v2", "near/more/b", "twins/x/a", "twins/y/a"):
+        write_jsonl(tmp_path / f"{name}.jsonl", ROWS)
+    assert load_rollouts(tmp_path / "splits").unique("source") == ["train"]
+    assert load_rollouts(tmp_path / "splits", split="test").unique("source") == ["test"]
+    assert load_rollouts(tmp_path / "near").unique("source") == ["annotations_v2", "b"]
+    with pytest.warns(UserWarning, match="same stem"):
+        load_rollouts(tmp_path / "twins")
+    select(f"{tmp_path}/near/*.jsonl", 0.5).write(tmp_path / "near" / "subset.jsonl")
+    with pytest.warns(UserWarning, match="because they are subsets"):
+        assert len(load_rollouts(f"{tmp_path}/near/*.jsonl")) == len(ROWS)
+
+
+def test_a_mapped_column_need_not_be_in_every_file(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"query": "A?", "steps": ["a"], "mc_scores": [1]}])
+    write_jsonl(tmp_path / "b.jsonl", [raw_row([1], "B?")])
+    assert list(load_rollouts(tmp_path, columns={"question": "query"})["question"]) == ["A?", "B?"]

@@ -1,4 +1,5 @@
 import pytest
+from datasets import Dataset
 
 from hf_bis import InputError, load_rollouts, select
 from hf_bis.data.images import read_image_bytes
@@ -64,3 +65,19 @@ def test_a_file_that_changes_between_the_passes_is_noticed(tmp_path):
     with pytest.raises(InputError, match="changed while"):
         selection.write(tmp_path / "out.jsonl")
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_inputs_are_safe_under_a_tilde_and_when_loaded_by_other_means(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = write_jsonl(tmp_path / "a.jsonl", [raw_row([0.5])])
+    with pytest.raises(InputError, match="overwrite an input"):
+        select(path, 1).write_report("~/a.jsonl")
+    with pytest.raises(InputError, match="overwrite an input"):
+        select(Dataset.from_json(str(path)), 1).write(path)
+
+
+def test_embedded_images_of_a_file_are_found_beside_its_json_subset(tmp_path):
+    rows = as_dataset(training_rows())
+    rows.to_parquet(tmp_path / "in" / "a.parquet")
+    select(tmp_path / "in", 1).write(tmp_path / "out" / "a.jsonl")
+    assert image_bytes(load_rollouts(tmp_path / "out")) == image_bytes(rows)

@@ -131,7 +131,7 @@ def test_refusals_come_before_anything_is_created_or_uploaded(hub, tmp_path):
     hub.put("datasets/me/public", {})
     hub.run("""
         import os, pytest
-        from hf_bis import InputError, select
+        from hf_bis import InputError, push_dataset, select
         for name, message in {"outside": "--images", "missing": "gone.png", "broken": "cut.png is broken"}.items():
             with pytest.raises(InputError, match=message):
                 select(["corpus/source0.jsonl", f"corpus/{name}.jsonl"], 1).push_to_hub("me/subset")
@@ -140,6 +140,10 @@ def test_refusals_come_before_anything_is_created_or_uploaded(hub, tmp_path):
             selection.push_to_hub("me/public", private=True)
         with pytest.raises(InputError, match="config name"):
             selection.push_to_hub("me/subset", "../x")
+        own = datasets.Dataset.from_dict({"photo": [os.path.abspath("secret.png")]})
+        for rows in (own, own.cast_column("photo", datasets.Image())):
+            with pytest.raises(InputError, match="would upload local paths"):
+                push_dataset(rows, "me/subset")
         del os.environ["HF_TOKEN"]
         with pytest.raises(InputError, match="hf auth login"):
             selection.push_to_hub("me/subset")
@@ -161,6 +165,19 @@ def test_names_stay_text_in_the_card_and_absolute_paths_stay_home(hub, tmp_path)
     assert_nothing_private(hub, REPO, tmp_path)
 
 
+def test_the_light_form_keeps_images_apart_and_splits_alike(hub, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [raw_row([0.5], image=f"/their/disk/p{n}/image.png") for n in range(2)])
+    hub.run("""
+        import pytest
+        from hf_bis import InputError, select
+        from tests.samples import as_dataset, training_rows
+        select("a.jsonl", 1).push_to_hub("me/subset", embed_images=False)
+        assert datasets.load_dataset("me/subset")["train"][:]["images"] == [["p0/image.png"], ["p1/image.png"]]
+        with pytest.raises(InputError, match="must all embed"):
+            select(as_dataset(training_rows()), 1).push_to_hub("me/subset", split="validation")
+    """)
+
+
 def test_memory_stays_flat_as_the_pushed_subset_grows(tmp_path):
     from hf_bis import select
     from hf_bis.hub.shards import write_shards
@@ -175,7 +192,7 @@ def test_memory_stays_flat_as_the_pushed_subset_grows(tmp_path):
         pools.append(pa.proxy_memory_pool(before))
         pa.set_memory_pool(pools[-1])
         try:
-            write_shards(tables, tmp_path, embed_images=True, max_shard_bytes=10**9)
+            write_shards(lambda: tables, tmp_path, embed_images=True, max_shard_bytes=10**9)
         finally:
             pa.set_memory_pool(before)
         return pools[-1].max_memory()

@@ -62,6 +62,11 @@ def test_processor_settings_take_effect_and_are_saved(tiny, tmp_path, family, op
     )
 
 
+def test_a_processor_setting_that_would_do_nothing_is_refused(tiny):
+    with pytest.raises(InputError, match="no setting 'max_patches'"):
+        tiny("qwen2_5_vl", processor_kwargs={"max_patches": 2})
+
+
 def test_a_padded_vocabulary_does_not_shrink_and_a_full_one_grows(tiny):
     assert tiny("qwen2_5_vl").backbone.get_input_embeddings().num_embeddings == 320
     model = tiny("idefics3")
@@ -128,6 +133,13 @@ def test_scores_as_a_column(tiny, batched):
     scored = as_dataset(rows).map(model.add_scores, batched=batched)
     expected = [model.score(row["question"], [row["steps"]], images=row["images"])[0] for row in rows]
     assert flat(scored["step_scores"]) == pytest.approx(flat(expected), abs=1e-4)
+    one_image = Dataset.from_list([{"question": "Q?", "steps": ["a"], "image": rows[0]["images"][0]}])
+    assert (
+        one_image.map(model.add_scores, batched=batched)[0]["step_scores"]
+        == model.score("Q?", ["a"], images=rows[0]["images"])[0]
+    )
+    with pytest.raises(InputError, match="'photo' seems to hold images"):
+        one_image.rename_column("image", "photo").map(model.add_scores, batched=batched)
     several = Dataset.from_list([{"question": "Q?", "candidates": ["a\n\nb", "c"]}]).map(
         model.add_scores, batched=batched
     )

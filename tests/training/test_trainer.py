@@ -153,19 +153,58 @@ def test_evaluation_agrees_with_scoring(tiny, tmp_path):
     assert metrics["eval_auc"] == pytest.approx(expected.auc, abs=0.01)
 
 
-@pytest.mark.parametrize(("limit_in_step", "supervised"), [(2, 2), (0, 0)])
-def test_long_rollouts_lose_whole_steps_and_are_counted(tiny, tmp_path, limit_in_step, supervised):
+def test_long_rollouts_lose_whole_steps_and_are_counted(tiny, tmp_path):
     model, row = tiny("qwen2_5_vl"), training_rows(1, 1)[0] | {"steps": ["Some step."] * 5, "mc_scores": [1.0] * 5}
+    no_step_fits = row | {"question": "Long. " * 99}
     (rollout,) = model.encoder.encode(row["question"], [row["steps"]], row["images"]).rollouts
-    model.settings.max_length = int(rollout.markers[limit_in_step]) - 3
-    trainer = PRMTrainer(model, arguments(tmp_path), as_dataset([row]))
-    assert next(iter(trainer.get_train_dataloader())).steps == supervised
+    model.settings.max_length = int(rollout.markers[2]) - 3
+    trainer = PRMTrainer(model, arguments(tmp_path, rollouts_per_update=1), as_dataset([row, no_step_fits]))
+    assert sorted(batch.steps for batch in trainer.get_train_dataloader()) == [0, 2]
     with pytest.warns(UserWarning, match="lose their last steps"):
         trainer.train()
-    logs = trainer.state.log_history[0]
-    assert logs["rollouts_cut"] == 1 and math.isfinite(logs["loss"])
-    assert {"rollouts_per_second", "tokens_per_second"} <= logs.keys()
+    logs = trainer.state.log_history[:2]
+    assert [each["rollouts_cut"] for each in logs] == [1, 2] and all(math.isfinite(each["loss"]) for each in logs)
+    assert {"rollouts_per_second", "tokens_per_second"} <= logs[0].keys()
     assert all(parameter.isfinite().all() for parameter in model.backbone.parameters())
+    with pytest.raises(InputError, match="Nothing was learned"):
+        PRMTrainer(model, arguments(tmp_path), as_dataset([no_step_fits])).train()
+
+
+def test_a_diverging_run_stops(tiny, tmp_path):
+    args = arguments(tmp_path, learning_rate=1e30, rollouts_per_update=1)
+    with pytest.raises(InputError, match="The loss is nan"):
+        PRMTrainer(tiny("internvl"), args, as_dataset(training_rows())).train()
+
+
+def test_a_run_resumes_only_on_its_own_rollouts_and_labels(tiny, tmp_path):
+    rows = as_dataset(training_rows())
+    PRMTrainer(tiny("internvl"), arguments(tmp_path, save_strategy="epoch"), rows).train()
+    for dataset, options, message in [(rows.select(range(5)), {}, "rollouts"), (rows, {"labels": "soft"}, "labels")]:
+        with pytest.raises(InputError, match=f"other {message}"):
+            PRMTrainer(tiny("internvl"), arguments(tmp_path, **options), dataset).train(resume_from_checkpoint=True)
+
+
+def test_an_adapter_never_loses_its_base(tiny, tmp_path):
+    model, rows = tiny("internvl"), as_dataset(training_rows(1))
+    model.save_pretrained(tmp_path / "base")
+    with pytest.raises(InputError, match="base model"):
+        PRMTrainer(
+            ProcessRewardModel.from_pretrained(tmp_path / "base"), arguments(tmp_path / "base", lora_rank=2), rows
+        )
+    PRMTrainer(model, arguments(tmp_path / "full"), rows).train()
+    with pytest.raises(InputError, match="merge_lora"):
+        PRMTrainer(model, arguments(tmp_path / "adapter", lora_rank=2), rows).save_model()
+
+
+def test_the_best_models_metric_is_checked_at_the_start(tiny, tmp_path):
+    rows, options = as_dataset(training_rows(2)), {"eval_strategy": "epoch", "save_strategy": "epoch"}
+    with pytest.raises(InputError, match="overall_f1"):
+        PRMTrainer(tiny("internvl"), arguments(tmp_path, metric_for_best_model="f1", **options), rows, rows)
+    trainer = PRMTrainer(
+        tiny("internvl"), arguments(tmp_path, load_best_model_at_end=True, **options), rows, {"a": rows, "b": rows}
+    )
+    trainer.train()
+    assert trainer.reward_model.settings.training["metrics"].keys() == {"eval_a", "eval_b"}
 
 
 def test_boolean_labels_supervise_each_step_once_with_the_ids_of_scoring(tiny, tmp_path):
@@ -193,7 +232,7 @@ def test_sixteen_bit_weights_train_in_float32(tiny, tmp_path):
     model = tiny("internvl", dtype=torch.bfloat16)
     PRMTrainer(model, arguments(tmp_path, bf16=True), as_dataset(training_rows(1))).train()
     assert {parameter.dtype for parameter in model.backbone.parameters() if parameter.requires_grad} == {torch.float32}
-    assert 0 < model.score("Q?", ["a"], images=training_rows(1)[0]["images"])[0][0] < 1
+    assert len(set(flat(model.score("Q?", list(map(str, range(99))), images=training_rows(1)[0]["images"])))) == 99
 
 
 def test_the_command_takes_a_recipe_and_flags_beat_it(cli, backbone_folder, tmp_path):
@@ -211,4 +250,6 @@ def test_the_command_takes_a_recipe_and_flags_beat_it(cli, backbone_folder, tmp_
     assert str(tmp_path) not in json.dumps(record)
     assert "--resume-from-checkpoint" in cli("train", "recipe.yaml", fails=True).stderr
     assert "Did you mean learning_rate" in cli("train", "recipe.yaml", "--lerning-rate", "1", fails=True).stderr
+    for flags in (["--fsdp"], ["--model-kwargs", "{foo: 1}"], ["--optim", "adamw_8bit"], ["--lora-rank", "0"]):
+        assert "Error: " in cli("train", "recipe.yaml", "--output-dir", "other", *flags, fails=True).stderr
     assert "max_steps is 'many'" in cli("train", "recipe.yaml", "--max-steps", "many", fails=True).stderr

@@ -63,7 +63,11 @@ def main(mode, output, *backbones):
     for backbone in map(Path, backbones):
         for name, rows in DATASETS.items():
             model = ProcessRewardModel.from_backbone(backbone, dtype="float32")
-            options = {"fsdp": True} if mode == "fsdp" else {"activation_checkpointing": True}
+            options = (
+                {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
+                if mode == "fsdp"
+                else {"activation_checkpointing": True}
+            )
             folder = Path(output, backbone.name, name)
             args = PRMTrainingArguments(
                 str(folder), rollouts_per_update=12, per_device_train_batch_size=4, token_budget=120, **SGD, **options

@@ -8,7 +8,7 @@ activation checkpointing, frozen vision tower and fused AdamW, and make one upda
 
 import argparse
 import tempfile
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from benchmarks.plain_model import batch_inputs, plain_log_odds
 from benchmarks.rerank import smolvlm, with_tiles
 from benchmarks.timing import timed
 from hf_bis import PRMTrainer, PRMTrainingArguments, Problem, ProcessRewardModel, load_rollouts, select
+from hf_bis.data.rollout_problems import group_by_question
 
 PER_UPDATE = 16
 
@@ -82,17 +83,16 @@ def main() -> None:
     candidates = [Problem("", [], [str(path)]) for path in sorted(options.pictures.iterdir())]
     pictures = [problem.images for problem in with_tiles(candidates, 5)]
 
-    def by_question(dataset: Dataset) -> list[list[dict[str, Any]]]:
-        return [list(group) for _, group in groupby(dataset, lambda row: (row["question"], row["images"]))]
-
     model.score("Warm up.", [["One step."]], images=pictures[0])
     for size in options.per_question:
-        groups = (group[:size] for group in by_question(corpus) if len(group) >= size)
+        groups = (group[:size] for group in group_by_question(corpus) if len(group) >= size)
         compare(model, f"{size} a question", list(islice(groups, options.rollouts // size)), pictures)
     if options.subset:
-        groups = by_question(select(corpus, 0.25).dataset)
+        groups = sorted(group_by_question(select(corpus, 0.25).dataset), key=len)
         mean = sum(map(len, groups)) / len(groups)
-        sample = groups[:: max(int(len(groups) * mean / options.rollouts), 1)]
+        # Evenly spaced quantiles of the group sizes.
+        stride = max(int(len(groups) * mean / options.rollouts), 1)
+        sample = groups[stride // 2 :: stride]
         title = f"BIS-25% ({mean:.2f} a question; {sum(map(len, sample)) / len(sample):.2f} in this sample)"
         compare(model, title, sample, pictures)
 

@@ -30,6 +30,10 @@ class _Commands(click.Group):
             raise
         except Exception as error:
             outside = type(error).__module__.partition(".")[0] in _OUTSIDE_FAULTS
+            if isinstance(error, RuntimeError) and "inline_container" in str(error):
+                raise click.ClickException(
+                    f"torch could not write or read a file; is the disk full? {error}"
+                ) from error
             if outside or isinstance(error, InputError | MissingExtraError | OSError):
                 raise click.ClickException(str(error) or type(error).__name__) from error
             raise

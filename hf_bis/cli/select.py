@@ -1,7 +1,6 @@
 """`hf-bis select`."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -48,11 +47,12 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
     INPUT is a Hub id, file, folder, glob, zip file or saved dataset.
     """
     from hf_bis.curation.pools import FilePool
-    from hf_bis.curation.selection import Selection, rebuild_selection, refuse_overwriting
+    from hf_bis.curation.selection import Selection, rebuild_selection
     from hf_bis.curation.strategies import Plan
     from hf_bis.data.atomic import output_path
     from hf_bis.data.corpus import Corpus
     from hf_bis.data.file_choice import RECIPE_SUFFIX
+    from hf_bis.data.overwriting import refuse_overwriting
     from hf_bis.data.recipe import read_recipe
     from hf_bis.data.writers import Output
 
@@ -86,7 +86,7 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
     else:
         plan, corpus = Plan(**{name: options[name] for name in _PLAN}), Corpus(inputs, **reading)
         for path in filter(None, (output, report)):
-            refuse_overwriting(Path(path), corpus.local_paths)
+            refuse_overwriting(path, corpus.local_paths)
         selection = Selection(FilePool(corpus), plan)
     if output:
         selection.write(output, **writing)

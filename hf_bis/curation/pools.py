@@ -52,13 +52,13 @@ class Pool(ABC):
     Attributes:
         profile: The result of the first pass.
         origin: Where the rows came from, for the recipe.
-        local_paths: The files that an output must not overwrite.
+        local_paths: The files that the rows came from; None if they were loaded by other means.
         num_proc: How many parts may be read at once.
     """
 
     profile: Profile
     origin: dict[str, Any]
-    local_paths: frozenset[Path] = frozenset()
+    local_paths: frozenset[Path] | None
     num_proc: int = 1
 
     @abstractmethod
@@ -160,7 +160,7 @@ class DatasetPool(Pool):
 
     def __init__(self, dataset: "Dataset") -> None:
         self._dataset, self.origin = dataset, story_of(dataset)
-        self.local_paths = _input_files(dataset)
+        self.local_paths = _input_files(self.origin)
         tables, order = visible_rows(dataset)
         self.profile = _profile_tables(numbered(tables, order), order)
 
@@ -184,7 +184,7 @@ class StreamPool(Pool):
 
     def __init__(self, dataset: "IterableDataset") -> None:
         self._dataset, self.origin = dataset, story_of(dataset)
-        self.local_paths = _input_files(dataset)
+        self.local_paths = _input_files(self.origin)
         self.profile = _profile_tables(numbered(streamed_tables(dataset)), None)
 
     def parts(self, rows: np.ndarray) -> Sequence[Part]:
@@ -230,6 +230,5 @@ def _unrooted(part: Part) -> Iterator[pa.Table]:
     return map(without_roots, part())
 
 
-def _input_files(dataset: Any) -> frozenset[Path]:
-    """The files that a dataset was loaded from. `load_dataset` records them as the keys of its checksums."""
-    return frozenset(map(Path, story_of(dataset).get("local_files") or dataset.info.download_checksums or ()))
+def _input_files(origin: dict[str, Any]) -> frozenset[Path] | None:
+    return frozenset(map(Path, origin["local_files"])) if "local_files" in origin else None

@@ -17,6 +17,7 @@ from hf_bis.data.atomic import StrPath, output_path
 from hf_bis.data.file_choice import RECIPE_SUFFIX
 from hf_bis.data.image_references import RootSpec
 from hf_bis.data.known_roots import remember_roots
+from hf_bis.data.overwriting import refuse_overwriting
 from hf_bis.data.validation import count_reasons, describe_counts
 from hf_bis.data.writers import Format, Labels, Output, write_rollouts
 from hf_bis.errors import InputError
@@ -121,7 +122,7 @@ class Selection:
         """Write one offline HTML page with the summary, histograms and sample rollouts."""
         from hf_bis.report.page import write_report
 
-        refuse_overwriting(Path(path), self.pool.local_paths)
+        refuse_overwriting(path, self.pool.local_paths)
         write_report(self, path)
 
     def push_to_hub(self, repo_id: str, config_name: str | None = None, **push_options: Any) -> "CommitInfo":
@@ -226,10 +227,3 @@ def rebuild_selection(recipe: StrPath | dict[str, Any], rollouts: Any = None, **
                 "If the dataset was filtered or edited after loading, pass that dataset."
             )
     return selection
-
-
-def refuse_overwriting(output: Path, inputs: frozenset[Path] | set[Path]) -> None:
-    """Raise if `output` is one of the input files, under any name."""
-    output = output.expanduser()
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise InputError(f"The output {output} would overwrite an input; choose another name.")

@@ -60,16 +60,3 @@ def check_text_only(record: Mapping[str, Any], known: Collection[str]) -> None:
                 f"the column {column!r} seems to hold images. Pass --column images={column} to use it, or "
                 '--column images= to read the rows as text only (columns={"images": ...} in Python).'
             )
-
-
-def image_entries(value: Any) -> list[dict[str, Any]]:
-    """A column's value (nothing, a path, an embedded image, or a list of them) as a list of `bytes` and `path`."""
-    entries = []
-    for each in value if isinstance(value, list) else [value]:
-        entry = each if isinstance(each, dict) else {"bytes" if isinstance(each, bytes) else "path": each}
-        data, path = entry.get("bytes"), entry.get("path")
-        if not isinstance(data, bytes | None) or not isinstance(path, str | None) or entry.keys() - {"bytes", "path"}:
-            raise ValueError(f"an image is a path or embedded bytes; found {each!r:.40}.")
-        if data or path:
-            entries.append({"bytes": data, "path": path})
-    return entries

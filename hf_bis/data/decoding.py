@@ -1,9 +1,7 @@
 """Turns batches of records, in any layout, into tables of rollout rows."""
 
-import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -12,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_bis.data.columns import SHARED_NAMES, ColumnMap, check_text_only, image_entries, may_name_image, resolve_names
+from hf_bis.data.cells import image_array, text_array
+from hf_bis.data.columns import SHARED_NAMES, ColumnMap, check_text_only, may_name_image, resolve_names
 from hf_bis.data.layouts import ROLLOUT_NAMES, detect_layout
 from hf_bis.data.records import RecordBatch, parse_record
-from hf_bis.data.schema import IMAGE, SCHEMA, make_lists, single
+from hf_bis.data.schema import IMAGE, SCHEMA, single
 from hf_bis.errors import InputError
 
 _SHARED_TYPES = {"id": Any, "source": Any, "question": str | int | float, "images": Any, "answer": Any}
@@ -135,10 +134,10 @@ class RolloutDecoder:
                     break
             return found
 
-        columns = {name: _texts(found) for name in texts if (found := values(name))}
+        columns = {name: text_array(found) for name in texts if (found := values(name))}
         columns |= self._layout.build(lambda name: values(name) or [None] * len(rows), malformed)
         self._check_gaps(columns, records, malformed)
-        columns["images"] = _images(values("images") or [None] * len(rows), malformed)
+        columns["images"] = image_array(values("images") or [None] * len(rows), malformed)
         if self._names["images"]:
             for index in np.flatnonzero(np.diff(columns["images"].offsets) == 0).tolist():
                 record = records[index]
@@ -197,35 +196,3 @@ def _is_native(schema: pa.Schema) -> bool:
         return field.type == wanted or (field.name in ("id", "answer") and pa.types.is_integer(field.type))
 
     return {"steps", "mc_scores"} <= {*schema.names} and all(map(fits, schema))
-
-
-def _texts(values: list[Any]) -> pa.Array:
-    try:
-        return pa.array(values, pa.string())
-    except pa.ArrowTypeError:
-        return pa.array([value if value is None else as_text(value) for value in values], pa.string())
-
-
-def as_text(value: Any) -> str:
-    """An id or an answer as text."""
-    if isinstance(value, list | dict | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
-
-
-def _images(values: list[Any], malformed: dict[int, str]) -> pa.Array:
-    plain = {*map(type, values)} == {str}
-    lists = [] if plain else [value if type(value) is list else [value] if value else [] for value in values]
-    paths = values if plain else list(chain.from_iterable(lists))
-    if (plain or {*map(type, paths)} <= {str}) and all(paths):
-        parts = [pa.nulls(len(paths), pa.binary()), pa.array(paths, pa.string())]
-        counts = np.ones(len(values), np.int64) if plain else np.fromiter(map(len, lists), np.int64, len(lists))
-        return make_lists(pa.StructArray.from_arrays(parts, fields=list(IMAGE)), counts)
-    rows: list[Any] = []
-    for index, value in enumerate(values):
-        try:
-            rows.append([] if value is None else image_entries(value))
-        except ValueError as error:
-            malformed.setdefault(index, str(error))
-            rows.append([])
-    return pa.array(rows, pa.list_(IMAGE))

@@ -8,16 +8,16 @@ from typing import Any
 import msgspec
 
 from hf_bis.data.atomic import StrPath
+from hf_bis.data.cells import as_text, image_entries
 from hf_bis.data.columns import (
     SHARED_NAMES,
     ColumnMap,
     check_mapped_columns,
     check_text_only,
-    image_entries,
     resolve_names,
 )
 from hf_bis.data.corpus import Corpus, image_location
-from hf_bis.data.decoding import as_text, columns_in
+from hf_bis.data.decoding import columns_in
 from hf_bis.data.files import DataFile, Inputs, Which, find_inputs
 from hf_bis.data.image_references import RootSpec, distinguishing_depth, split_reference
 from hf_bis.data.layouts import ROLLOUT_NAMES, detect_layout

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -116,6 +115,8 @@ def _portable(
 def _varlen(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: TreeLayout, scale: float | None
 ) -> torch.Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
     paths = [path for path, length in zip(layout.paths, layout.lengths, strict=True) if length]
     query_lengths, key_lengths = [length for length in layout.lengths if length], [len(path) for path in paths]
     index = torch.cat(paths).to(key.device)

@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from huggingface_hub import CommitInfo
-from peft import LoraConfig, PeftModel, get_peft_model
-from torch import nn
+from peft import PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
 from hf_bis.data.atomic import StrPath
@@ -24,9 +23,10 @@ from hf_bis.modeling import backbones
 from hf_bis.modeling.attention import Kernel
 from hf_bis.modeling.checkpoints import find_settings, load_checkpoint, save_checkpoint
 from hf_bis.modeling.encoder import Processor, PromptEncoder
-from hf_bis.modeling.families import packing_family, vision_tower
+from hf_bis.modeling.families import packing_family
 from hf_bis.modeling.forward import StepForward
 from hf_bis.modeling.inference import OnOverflow, run_problems
+from hf_bis.modeling.lora import lora_config
 from hf_bis.modeling.score_column import ScoreColumn
 from hf_bis.modeling.settings import PRMSettings
 from hf_bis.ranking.ranking import Ranking, rank_scores
@@ -210,19 +210,7 @@ class ProcessRewardModel:
         """
         if isinstance(self.backbone, PeftModel):
             raise InputError("This model already has an adapter; call merge_lora() first.")
-        skipped = {module for part in vision_tower(self.backbone) for module in part.modules()}
-        skipped.add(self.backbone.get_output_embeddings())
-        config = LoraConfig(
-            r=rank,
-            lora_alpha=alpha or 2 * rank,
-            lora_dropout=dropout,
-            target_modules=[
-                name
-                for name, module in self.backbone.named_modules()
-                if isinstance(module, nn.Linear) and module not in skipped
-            ],
-            trainable_token_indices=[self.settings.marker_id],
-        )
+        config = lora_config(self.backbone, self.settings.marker_id, rank, alpha or 2 * rank, dropout)
         self.backbone = get_peft_model(self.backbone, config, revision=self._revision)
         return self
 

@@ -1,5 +1,6 @@
 """Finds a solution's final answer and compares answers."""
 
+import math
 import re
 import threading
 from functools import lru_cache
@@ -102,4 +103,13 @@ def _equal_as_math(reference: str, answer: str) -> bool:
         prose = "$" in text.replace("\\$", "") or "\\(" in text or re.search(r"(?<![\\{\w])[A-Za-z]{3,} ", text)
         return _parse(text if prose else f"\\boxed{{{text}}}")
 
-    return bool(verify(parsed(reference), parsed(answer), timeout_seconds=_timeout()))
+    first, second = parsed(reference), parsed(answer)
+    # Most pairs are plainly different numbers, which would cost a symbolic simplification each.
+    if not re.search("%|percent", reference + answer) and abs(_value(first) - _value(second)) > 1e-3:
+        return False
+    return bool(verify(first, second, timeout_seconds=_timeout()))
+
+
+def _value(parsed: list[Any]) -> float:
+    """The number that a parsed answer is, or NaN."""
+    return float(parsed[0]) if parsed and getattr(parsed[0], "is_Number", False) is True else math.nan

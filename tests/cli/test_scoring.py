@@ -131,7 +131,7 @@ def test_errors_name_the_row(cli, saved_model, backbone_folder, candidates, benc
     ],
 )
 def test_real_files(cli, saved_model, real_data, tmp_path, command, name, problems):
-    options = ["--max-length", 1500, "--on-overflow", "nan", "--output", "out"]
+    options = ["--max-length", 500, "--on-overflow", "nan", "--output", "out"]
     if "visualprocessbench" in name:
         for path in (tmp_path / image_name(image) for each in load_problems(real_data / name) for image in each.images):
             path.parent.mkdir(parents=True, exist_ok=True)

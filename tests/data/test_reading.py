@@ -132,7 +132,8 @@ def test_a_changed_file_is_read_again(tmp_path):
 
 def test_images_in_an_unknown_column_are_named(tmp_path):
     path = write_jsonl(
-        tmp_path / "a.jsonl", [raw_row([1], image=None), raw_row([1], image=None, figure="x/1.png", ask="Why?")]
+        tmp_path / "a.jsonl",
+        [raw_row([1], image=None, ask="How?"), raw_row([1], image=None, figure="x/1.png", ask="Why?")],
     )
     with pytest.raises(InputError, match=r"line 2: the column 'figure'.*--column images=figure"):
         load_rollouts(path, on_invalid="skip")

@@ -152,7 +152,7 @@ def test_the_varlen_kernel_gets_the_layout_that_it_documents(tiny, monkeypatch):
 
     model, problem = tiny("qwen2_5_vl"), problem_with(1)
     (expected,) = model.score_many([problem])
-    monkeypatch.setattr("hf_bis.modeling.attention.varlen_attn", reference)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", reference)
     monkeypatch.setattr("hf_bis.modeling.attention._portable", None)
     model.step_forward.kernel = "varlen"
     assert flat(next(model.score_many([problem], token_budget=100))) == pytest.approx(flat(expected), abs=1e-5)

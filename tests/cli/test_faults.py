@@ -1,0 +1,46 @@
+"""A full disk in the commands that need a model. `select` has its own tests."""
+
+import resource
+from contextlib import contextmanager
+
+import pytest
+
+from hf_bis import InputError, ProcessRewardModel
+from hf_bis.training.resuming import last_whole_checkpoint
+from tests.samples import write_corpus
+
+
+@contextmanager
+def files_up_to(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("share_of_weights", [0.5, 1.2], ids=["in the weights", "in the optimizer state"])
+def test_train(cli, backbone_folder, tmp_path, share_of_weights):
+    backbone = backbone_folder("internvl")
+    command = ["train", "--backbone", backbone, "--dataset", write_corpus(tmp_path / "corpus"), "--output-dir", "out"]
+    with files_up_to(int(share_of_weights * (backbone / "model.safetensors").stat().st_size)):
+        assert "Error: " in cli(*command, fails=True).stderr
+    assert last_whole_checkpoint(tmp_path / "out") is None
+    with pytest.raises(InputError, match="not a whole process reward model"):
+        ProcessRewardModel.from_pretrained("out")
+    cli(*command)
+    assert ProcessRewardModel.from_pretrained("out").score("Q?", ["a"])
+
+
+@pytest.mark.parametrize(
+    ("command", "result"), [("eval", "metrics.json"), ("rerank", "choices.jsonl"), ("study", "results.json")]
+)
+def test_other_commands_finish_when_run_again(cli, saved_model, tmp_path, command, result):
+    corpus = write_corpus(tmp_path / "corpus", (200,))
+    words = [corpus, "--backbone", saved_model, "--seeds", 1] if command == "study" else [saved_model, corpus]
+    expected = cli(command, *words, "--output", "roomy").stdout
+    with files_up_to(12_000):
+        assert "too large" in cli(command, *words, "--output", "out", fails=True).stderr
+    assert not (tmp_path / "out" / result).exists()
+    assert cli(command, *words, "--output", "out").stdout == expected

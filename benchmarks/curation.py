@@ -78,10 +78,12 @@ def time_python(corpus: Path) -> None:
     with tempfile.TemporaryDirectory() as datasets.config.HF_DATASETS_CACHE:
         spent, rollouts = timed(lambda: load_rollouts(corpus))
         print(f"load_rollouts: {spent:.2f} s, then {timed(lambda: load_rollouts(corpus))[0]:.2f} s from its cache")
-        hand = timed(lambda: rollouts.map(by_hand))[0]
+        row_wise = {"by hand": lambda: rollouts.map(by_hand), "map(add_bis)": lambda: rollouts.map(add_bis)}
+        seconds = side_by_side(row_wise, 1 if len(rollouts) > 100_000 else 3)
+        hand = seconds.pop("by hand")
         print(f"hand-written row-wise map: {hand:.1f} s")
         shuffled, half, scored = rollouts.shuffle(0), rollouts.select(range(0, len(rollouts), 2)), add_bis(rollouts)
-        seconds = side_by_side({"map(add_bis)": lambda: rollouts.map(add_bis)}, 1) | side_by_side(
+        seconds |= side_by_side(
             {
                 "map(add_bis, batched=True)": lambda: rollouts.map(add_bis, batched=True),
                 "add_bis(dataset)": lambda: add_bis(rollouts),

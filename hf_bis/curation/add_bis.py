@@ -11,7 +11,7 @@ import xxhash
 
 from hf_bis.curation import formula, scoring
 from hf_bis.curation.formula import DEFAULT_ALPHA, Terms, check_alpha
-from hf_bis.curation.scoring import map_terms, score_columns, table_terms
+from hf_bis.curation.scoring import lazy_terms, map_terms, score_columns, table_terms
 from hf_bis.data import validation
 from hf_bis.data.dataset_rows import numbered, stored_positions, visible_rows
 from hf_bis.errors import InputError
@@ -34,17 +34,20 @@ class AddBis:
         self.code_digest = xxhash.xxh3_64_hexdigest(b"".join(Path(source).read_bytes() for source in sources))
 
     def __call__(self, rollouts: Any, *, alpha: float = DEFAULT_ALPHA) -> Any:
-        check_alpha(alpha)
+        # `map` calls this once per row, so that case comes first and does the least.
+        if alpha is not DEFAULT_ALPHA:
+            check_alpha(alpha)
+        if hasattr(rollouts, "pa_table"):
+            return lazy_terms(rollouts, alpha)
         if isinstance(rollouts, pa.Table):
             return with_terms(rollouts, table_terms(rollouts, alpha))
-        if datasets := sys.modules.get("datasets"):
+        if type(rollouts) is not dict and (datasets := sys.modules.get("datasets")):
             if isinstance(rollouts, datasets.DatasetDict | datasets.IterableDatasetDict):
                 return type(rollouts)({name: self(split, alpha=alpha) for name, split in rollouts.items()})
-            if type(rollouts) is not dict and not hasattr(rollouts, "pa_table"):
-                if isinstance(rollouts, datasets.Dataset):
-                    return self._add_to_dataset(rollouts, alpha)
-                if isinstance(rollouts, datasets.IterableDataset):
-                    return self._add_to_stream(rollouts, alpha)
+            if isinstance(rollouts, datasets.Dataset):
+                return self._add_to_dataset(rollouts, alpha)
+            if isinstance(rollouts, datasets.IterableDataset):
+                return self._add_to_stream(rollouts, alpha)
         if isinstance(rollouts, Mapping):
             return map_terms(rollouts, alpha)
         if hasattr(rollouts, "assign"):

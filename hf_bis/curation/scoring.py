@@ -58,18 +58,29 @@ def _unzip_raw(column: pa.ChunkedArray) -> dict[str, pa.Array]:
     return {name: make_lists(pc.struct_field(entries, field), lengths) for name, field in fields.items()}
 
 
-def map_terms(rows: Any, alpha: float) -> Any:
-    """The new columns for one row or one batch of `map`."""
+def lazy_terms(rows: Any, alpha: float) -> dict[str, Any]:
+    """The new columns for a lazy row or batch of `Dataset.map`, read from the Arrow table that it holds."""
+    names, table = score_columns(rows.data), rows.pa_table
+    # The table is right only for keys that the caller has not read or set.
+    if not rows.keys_to_format.issuperset(names):
+        return map_terms(rows, alpha)
+    if type(rows).__name__ == "LazyBatch":
+        return table_terms(table, alpha)._asdict()
+    values = {}
+    for name in names:
+        values[name] = table.column(name).to_pylist()[0]
+    return _clean_row_terms(values, alpha) or {
+        name: float(column[0]) for name, column in table_terms(table, alpha)._asdict().items()
+    }
+
+
+def map_terms(rows: Mapping[str, Any], alpha: float) -> dict[str, Any]:
+    """The new columns for a row or a batch of Python values."""
     names = score_columns(rows)
-    # A lazy row or batch holds its Arrow table, which is right for each key that the caller has not read or set.
-    lazy = hasattr(rows, "pa_table") and all(name in rows.keys_to_format for name in names)
-    if lazy and type(rows).__name__ == "LazyBatch":
-        return table_terms(rows.pa_table, alpha)._asdict()
-    values = {name: rows.pa_table[name].to_pylist()[0] if lazy else _plain(rows[name]) for name in names}
+    values = {name: _plain(rows[name]) for name in names}
     if terms := _clean_row_terms(values, alpha):
-        return terms._asdict()
-    scores = values[names[-1]]
-    batched = not lazy and _is_batch(rows, scores)
+        return terms
+    batched = _is_batch(rows, values[names[-1]])
     try:
         table = pa.table(values if batched else {name: [value] for name, value in values.items()})
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
@@ -78,7 +89,7 @@ def map_terms(rows: Any, alpha: float) -> Any:
     return {name: column.tolist() if batched else float(column[0]) for name, column in columns.items()}
 
 
-def _clean_row_terms(values: dict[str, Any], alpha: float) -> Terms | None:
+def _clean_row_terms(values: dict[str, Any], alpha: float) -> dict[str, float] | None:
     """The terms of a single usable rollout, for which building arrays would cost more than the rest of `map`."""
     try:
         if _RAW in values:
@@ -87,11 +98,12 @@ def _clean_row_terms(values: dict[str, Any], alpha: float) -> Terms | None:
             steps, scores = values["steps"], values["mc_scores"]
         total = 0.0
         for score in scores:
-            if not 0 <= score <= 1:
+            if not 0.0 <= score <= 1.0:
                 return None
             total += score
         if 0 < len(scores) == len(steps) <= MAX_STEPS and all(map(str.strip, steps)):
-            return bis_terms(len(scores), len(scores) - scores.count(0), total, alpha)
+            bis, share, mixture, reliability = bis_terms(len(scores), len(scores) - scores.count(0.0), total, alpha)
+            return {"bis": bis, "bis_p_pos": share, "bis_mixture": mixture, "bis_reliability": reliability}
     except (TypeError, KeyError):
         pass
     return None

@@ -5,7 +5,7 @@ import re
 import shlex
 
 from tests.conftest import ROOT
-from tests.samples import png, visualprm_archives
+from tests.samples import png, raw_rows, visualprm_archives, write_jsonl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,6 +20,7 @@ def stand_ins(hub, backbone_folder, tmp_path):
         "models/Qwen/Qwen2.5-VL-7B-Instruct",
         {path.name: path.read_bytes() for path in backbone_folder("qwen2_5_vl").iterdir()},
     )
+    write_jsonl(tmp_path / "held-out.jsonl", [row | {"image": None} for row in raw_rows(24)])
     (tmp_path / "chart.png").write_bytes(png())
 
 

@@ -69,9 +69,13 @@ def lazy_terms(rows: Any, alpha: float) -> dict[str, Any]:
     values = {}
     for name in names:
         values[name] = table.column(name).to_pylist()[0]
-    return _clean_row_terms(values, alpha) or {
-        name: float(column[0]) for name, column in table_terms(table, alpha)._asdict().items()
-    }
+    terms = _clean_row_terms(values, alpha)
+    if terms is None:
+        return {name: float(column[0]) for name, column in table_terms(table, alpha)._asdict().items()}
+    if "mc_scores" in values:
+        # The same numbers, which `map` writes faster as a list than as a one-row Arrow array.
+        rows["mc_scores"] = values["mc_scores"]
+    return terms
 
 
 def map_terms(rows: Mapping[str, Any], alpha: float) -> dict[str, Any]:

@@ -1,13 +1,16 @@
-"""A full disk in the commands that need a model. `select` has its own tests."""
+"""A full disk and a kill in the commands that need a model. `select` has its own tests."""
 
 import resource
+import subprocess
+import sys
+import time
 from contextlib import contextmanager
 
 import pytest
 
 from hf_bis import InputError, ProcessRewardModel
 from hf_bis.training.resuming import last_whole_checkpoint
-from tests.samples import write_corpus
+from tests.samples import flat, read_jsonl, write_corpus, write_jsonl
 
 
 @contextmanager
@@ -44,3 +47,21 @@ def test_other_commands_finish_when_run_again(cli, saved_model, tmp_path, comman
         assert "too large" in cli(command, *words, "--output", "out", fails=True).stderr
     assert not (tmp_path / "out" / result).exists()
     assert cli(command, *words, "--output", "out").stdout == expected
+
+
+def test_rerank_resumes_after_a_kill(cli, saved_model, tmp_path):
+    rows = [{"question": f"Q{n}?", "completions": ["a " * 300, "b " * 300]} for n in range(150)]
+    words = ["rerank", saved_model, write_jsonl(tmp_path / "rows.jsonl", rows), "--output"]
+    process = subprocess.Popen([sys.executable, "-m", "hf_bis", *words, "out"], stderr=subprocess.DEVNULL)
+    while process.poll() is None and not any(path.stat().st_size for path in tmp_path.glob("out/.progress/*")):
+        time.sleep(0.002)
+    process.kill()
+    process.wait()
+    assert not (tmp_path / "out" / "scores.jsonl").exists()
+    assert "Resuming" in cli(*words, "out").stderr
+    cli(*words, "whole")
+    resumed, whole = (
+        flat(row["candidate_scores"] for row in read_jsonl(tmp_path / name / "choices.jsonl"))
+        for name in ("out", "whole")
+    )
+    assert resumed == pytest.approx(whole, abs=1e-5)

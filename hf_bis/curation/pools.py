@@ -32,7 +32,7 @@ from hf_bis.data.dataset_rows import (
 from hf_bis.data.files import DataFile
 from hf_bis.data.image_references import RootSpec
 from hf_bis.data.loading import Roots, cache_path, open_cached, write_arrow
-from hf_bis.data.parallel import run_tasks
+from hf_bis.data.parallel import running
 from hf_bis.data.recipe import story_of, tell_story
 from hf_bis.data.rollout_file import FileReport, RolloutFile
 from hf_bis.data.rooting import roots_in, with_roots, without_roots
@@ -121,7 +121,8 @@ class FilePool(Pool):
     def __init__(self, corpus: Corpus) -> None:
         self._corpus, self.local_paths, self.num_proc = corpus, frozenset(corpus.local_paths), corpus.num_proc
         tasks = [partial(_profile_file, file) for file in corpus.files]
-        results = list(run_tasks(tasks, self.num_proc, "Scoring"))
+        with running(tasks, self.num_proc, "Scoring") as finished:
+            results = list(finished)
         self._reports = [report for _, report in results]
         self.origin = corpus.origin(self._reports)
         self.profile = join_profiles([profile for profiles, _ in results for profile in profiles])

@@ -15,7 +15,7 @@ from hf_bis.data.columns import ColumnMap
 from hf_bis.data.corpus import Corpus
 from hf_bis.data.files import Inputs
 from hf_bis.data.image_references import RootSpec
-from hf_bis.data.parallel import run_tasks
+from hf_bis.data.parallel import running
 from hf_bis.data.recipe import tell_story
 from hf_bis.data.rollout_file import FileReport, OnInvalid, RolloutFile
 from hf_bis.data.rooting import with_roots
@@ -75,8 +75,8 @@ def load_rollouts(
     paths = [cache_path(key) for key in keys]
     tasks = [partial(_cache, *shard, target) for shard, target in zip(shards, paths, strict=True)]
     fresh = [task for task, target in zip(tasks, paths, strict=True) if not _is_cached(target)]
-    for _ in run_tasks(fresh, corpus.num_proc, "Reading rollouts"):
-        pass
+    with running(fresh, corpus.num_proc, "Reading rollouts") as finished:
+        list(finished)
     reports = [msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=FileReport) for path in paths]
     return open_cached(paths, corpus.origin(reports))
 

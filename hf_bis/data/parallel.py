@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -24,25 +25,18 @@ def default_num_proc(total_bytes: int) -> int:
     return min(len(os.sched_getaffinity(0)), 16)
 
 
-def run_tasks(tasks: Sequence[Callable[[], Result]], num_proc: int, description: str) -> Iterator[Result]:
-    """Yield each task's result in order, with a progress bar once they take more than two seconds."""
-    with tqdm(total=len(tasks), desc=description, unit="file", delay=2, leave=False) as bar:
-        for result in _results(tasks, min(num_proc, len(tasks))):
-            yield result
-            bar.update()
-
-
-def _results(tasks: Sequence[Callable[[], Result]], num_proc: int) -> Iterator[Result]:
-    if num_proc <= 1:
-        yield from (task() for task in tasks)
-        return
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-    pool = ProcessPoolExecutor(num_proc, mp_context=context, initializer=_start_worker)
-    try:
-        futures = [pool.submit(task) for task in tasks]
-        yield from (future.result() for future in futures)
-    finally:
-        pool.shutdown(cancel_futures=True)
+@contextmanager
+def running(tasks: Sequence[Callable[[], Result]], num_proc: int, description: str) -> Iterator[Iterator[Result]]:
+    """Give the tasks' results in order, with a progress bar after two seconds. No task outlives the block."""
+    with ExitStack() as stack:
+        results = (task() for task in tasks)
+        if min(num_proc, len(tasks)) > 1:
+            context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+            pool = ProcessPoolExecutor(min(num_proc, len(tasks)), mp_context=context, initializer=_start_worker)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            futures = [pool.submit(task) for task in tasks]
+            results = (future.result() for future in futures)
+        yield iter(stack.enter_context(tqdm(results, description, len(tasks), leave=False, unit="file", delay=2)))
 
 
 def _start_worker() -> None:

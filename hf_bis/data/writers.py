@@ -18,7 +18,7 @@ import xxhash
 
 from hf_bis.data.atomic import whole_file
 from hf_bis.data.loading import regroup
-from hf_bis.data.parallel import run_tasks
+from hf_bis.data.parallel import running
 from hf_bis.data.recipe import FORMAT_VERSION
 from hf_bis.data.schema import image_parts, list_lengths, make_lists, single
 from hf_bis.data.text_layouts import MMPRM_MARKER, MMPRM_PROCESS, MMPRM_QUESTION
@@ -78,22 +78,17 @@ def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outd
         tasks = [partial(_write_part, part, output, piece) for part, piece in zip(parts, pieces, strict=True)]
         defused = 0
 
-        def finished() -> Iterator[Path]:
+        def finished(results: Iterator[tuple[int, set[str]]]) -> Iterator[Path]:
             nonlocal defused
-            for (count, sources), piece in zip(run_tasks(tasks, num_proc, "Writing"), pieces, strict=True):
+            for (count, sources), piece in zip(results, pieces, strict=True):
                 defused += count
                 unpacked.update(sources)
                 if piece.stat().st_size:
                     yield piece
                 piece.unlink()
 
-        if output.is_parquet:
-            write_parquet(target, (pa.table(batch) for piece in finished() for batch in pa.ipc.open_stream(str(piece))))
-        else:
-            with (gzip.open if target.suffix == ".gz" else open)(target, "wb") as joined:
-                for piece in finished():
-                    with piece.open("rb") as stream:
-                        shutil.copyfileobj(stream, joined, 1 << 20)
+        with running(tasks, num_proc, "Writing") as results:
+            (_join_as_parquet if output.is_parquet else _join_lines)(finished(results), target)
         outdated.unlink(missing_ok=True)
     if defused:
         warnings.warn(
@@ -114,6 +109,17 @@ def write_parquet(path: Path, tables: Iterable[pa.Table], metadata: dict[Any, An
         writer.write_table(first)
         for group in groups:
             writer.write_table(group)
+
+
+def _join_as_parquet(pieces: Iterator[Path], target: Path) -> None:
+    write_parquet(target, (pa.table(batch) for piece in pieces for batch in pa.ipc.open_stream(str(piece))))
+
+
+def _join_lines(pieces: Iterator[Path], target: Path) -> None:
+    with (gzip.open if target.suffix.lower() == ".gz" else open)(target, "wb") as joined:
+        for piece in pieces:
+            with piece.open("rb") as stream:
+                shutil.copyfileobj(stream, joined, 1 << 20)
 
 
 def _write_part(part: Part, output: Output, path: Path) -> tuple[int, set[str]]:

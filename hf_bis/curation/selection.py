@@ -33,6 +33,7 @@ class Selection:
 
     Attributes:
         indices: The positions of the kept rows in the input, ascending.
+        kept: For each input row, whether it was kept.
         plan: The parameters.
         pool: The rows that were drawn from.
         values: What each input row is worth under the strategy; NaN for an unusable one.
@@ -48,14 +49,14 @@ class Selection:
         if not profile.graded and plan.strategy in ("bis", "reliable"):
             warnings.warn(HARD_LABELS_NOTE, stacklevel=3)
         self.values = np.where(usable, self._values(), np.nan)
-        self._kept = np.zeros(len(usable), dtype=bool)
+        self.kept = np.zeros(len(usable), dtype=bool)
         self._cuts: dict[str | None, Cut] = {}
         groups: dict[Any, np.ndarray] = profile.by_source() if plan.per_source else {None: np.arange(len(usable))}
         for name, rows in groups.items():
             if usable[rows].any():
                 chosen, self._cuts[name] = plan.choose(profile, self.values, rows[usable[rows]])
-                self._kept[chosen] = True
-        self.rows = np.flatnonzero(self._kept)
+                self.kept[chosen] = True
+        self.rows = np.flatnonzero(self.kept)
         self.indices: list[int] = self.rows.tolist()
 
     @cached_property
@@ -66,7 +67,7 @@ class Selection:
     @cached_property
     def summary(self) -> Summary:
         """Statistics of all rows against the kept ones, per source and in total."""
-        return summarize(self.pool.profile, self.values, self._kept, self._cuts, self.pool.origin.get("skipped", 0))
+        return summarize(self.pool.profile, self.values, self.kept, self._cuts, self.pool.origin.get("skipped", 0))
 
     @cached_property
     def recipe(self) -> dict[str, Any]:
@@ -84,7 +85,7 @@ class Selection:
             "inputs": origin.get("inputs", []),
             "read": origin.get("read", {}),
             "select": parameters,
-            "corpus": {"rows": len(self._kept), "digest": profile.digest(slice(None))},
+            "corpus": {"rows": len(self.kept), "digest": profile.digest(slice(None))},
             "subset": {"rows": len(self), "digest": profile.digest(self.rows)},
         }
 
@@ -142,7 +143,7 @@ class Selection:
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"Selection({self.name}: {len(self):,} of {len(self._kept):,} rollouts)"
+        return f"Selection({self.name}: {len(self):,} of {len(self.kept):,} rollouts)"
 
     def _repr_html_(self) -> str:
         return f"<p><b>Selection {self.name}</b></p>{self.summary._repr_html_()}"

@@ -35,11 +35,9 @@ def histograms(selection: "Selection") -> tuple[list[Histogram], dict[str, list[
         ("Reliability R", terms.bis_reliability, 1.0),
         ("Mixture p(1-p)", terms.bis_mixture, 0.25),
     ]
-    kept = np.zeros(len(usable), dtype=bool)
-    kept[selection.rows] = True
 
     def of(rows: np.ndarray) -> list[Histogram]:
-        parts = (rows[usable[rows]], rows[kept[rows]])
+        parts = (rows[usable[rows]], rows[selection.kept[rows]])
         return [
             Histogram(title, top, *(np.histogram(values[part].clip(0, top), BINS, (0, top))[0] for part in parts))
             for title, values, top in quantities

@@ -22,9 +22,7 @@ _MAX_IMAGES = 4
 
 def sample_rollouts(selection: "Selection") -> dict[str, list[dict[str, Any]]]:
     """Rollout rows under each heading, with `value`, `kept` and `pictures` added."""
-    values, profile = selection.values, selection.pool.profile
-    kept = np.zeros(len(values), dtype=bool)
-    kept[selection.rows] = True
+    values, kept, profile = selection.values, selection.kept, selection.pool.profile
     usable = np.flatnonzero(profile.usable)
     order = usable[np.lexsort((~kept[usable], -values[usable]))]
     cut_off: list[int] = []

@@ -98,8 +98,8 @@ def run_study(
             features_folder = Path(cache or folder / "hidden-states")
             _claim(features_folder, features)
             load = partial(ProcessRewardModel.from_backbone, backbone, **backbone_kwargs or {})
-            shown = map(material.shown, (material.corpus, material.evaluation))
-            learner = Probe(next(shown), material.rows, next(shown), load, features_folder)
+            corpus, problems = material.shown(material.corpus), material.shown(material.evaluation)
+            learner = Probe(corpus, material.rows, problems, load, features_folder)
         else:
             learner = _trainer(material, backbone, backbone_kwargs or {}, training)
         pool = DatasetPool(material.rollouts)

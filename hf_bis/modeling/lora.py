@@ -4,7 +4,7 @@ from peft import LoraConfig
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_bis.modeling.families import vision_tower
+from hf_bis.modeling.backbones.families import vision_tower
 
 
 def lora_config(backbone: PreTrainedModel, marker_id: int, rank: int, alpha: int, dropout: float) -> LoraConfig:

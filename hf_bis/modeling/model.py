@@ -19,14 +19,14 @@ from hf_bis.data.steps import Candidate
 from hf_bis.errors import InputError, check_choice
 from hf_bis.hub.models import SETTINGS_FILE, push_model_folder
 from hf_bis.hub.publishing import Repo
-from hf_bis.modeling import backbones
-from hf_bis.modeling.attention import Kernel
+from hf_bis.modeling.backbones import loading
+from hf_bis.modeling.backbones.families import packing_family
 from hf_bis.modeling.checkpoints import find_settings, load_checkpoint, save_checkpoint
-from hf_bis.modeling.encoder import Processor, PromptEncoder
-from hf_bis.modeling.families import packing_family
-from hf_bis.modeling.forward import StepForward
-from hf_bis.modeling.inference import OnOverflow, run_problems
+from hf_bis.modeling.engine.attention import Kernel
+from hf_bis.modeling.engine.forward import StepForward
+from hf_bis.modeling.engine.inference import OnOverflow, run_problems
 from hf_bis.modeling.lora import lora_config
+from hf_bis.modeling.prompts import Processor, PromptEncoder
 from hf_bis.modeling.score_column import ScoreColumn
 from hf_bis.modeling.settings import PRMSettings
 from hf_bis.ranking.ranking import Ranking, rank_scores
@@ -59,7 +59,7 @@ class ProcessRewardModel:
         self.processor = processor
         self._revision: str | None = None
         stock = backbone.get_base_model() if isinstance(backbone, PeftModel) else backbone
-        self.settings = settings or backbones.add_marker(stock, processor)
+        self.settings = settings or loading.add_marker(stock, processor)
         self.encoder = PromptEncoder(processor, self.settings)
         family = None if attention == "plain" else packing_family(stock.config)
         kernel: Kernel = "varlen" if attention == "varlen" else "portable"
@@ -86,12 +86,12 @@ class ProcessRewardModel:
                 dtype is bfloat16 with a GPU and float32 without.
         """
         name = _full_name(name)
-        backbone = backbones.load_backbone(name, **model_kwargs)
-        processor_kwargs = {**backbones.hub_arguments(model_kwargs), **(processor_kwargs or {})}
-        processor = backbones.load_processor(name, backbone.config, **processor_kwargs)
+        backbone = loading.load_backbone(name, **model_kwargs)
+        processor_kwargs = {**loading.hub_arguments(model_kwargs), **(processor_kwargs or {})}
+        processor = loading.load_processor(name, backbone.config, **processor_kwargs)
         model = cls(backbone, processor, attention=attention)
         model._loaded(max_length, model_kwargs)
-        if backbones.is_authors_checkpoint(name, backbones.hub_arguments(model_kwargs)):
+        if loading.is_authors_checkpoint(name, loading.hub_arguments(model_kwargs)):
             model.settings.images_in = "assistant"
         if not Path(name).is_dir():
             model.settings.training = {"base_model": name}
@@ -117,10 +117,10 @@ class ProcessRewardModel:
             **model_kwargs: As for `from_backbone`.
         """
         if device or torch.cuda.is_available():
-            model_kwargs.setdefault("device_map", device or backbones.default_device())
-        name, hub = _full_name(name), backbones.hub_arguments(model_kwargs)
+            model_kwargs.setdefault("device_map", device or loading.default_device())
+        name, hub = _full_name(name), loading.hub_arguments(model_kwargs)
         settings = find_settings(name, hub)
-        if settings is None and backbones.is_authors_checkpoint(name, hub):
+        if settings is None and loading.is_authors_checkpoint(name, hub):
             return cls.from_backbone(name, max_length=max_length, attention=attention, **model_kwargs)
         if settings is None:
             raise InputError(

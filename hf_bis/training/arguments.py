@@ -9,7 +9,7 @@ import torch
 from transformers import TrainingArguments
 
 from hf_bis.errors import InputError, check_choice
-from hf_bis.modeling.backbones import has_bfloat16_gpu
+from hf_bis.modeling.backbones.loading import has_bfloat16_gpu
 
 PAPER_ROLLOUTS_PER_UPDATE = 512
 _MICRO_BATCH = 32

@@ -15,9 +15,9 @@ from hf_bis.data.dataset_rows import rollout_tables
 from hf_bis.data.problems import Problem
 from hf_bis.data.rollout_problems import group_by_question, problem_of
 from hf_bis.errors import InputError
-from hf_bis.modeling.encoder import EncodedGroup, PromptEncoder
-from hf_bis.modeling.families import Family
-from hf_bis.modeling.packing import Pack, make_packs
+from hf_bis.modeling.backbones.families import Family
+from hf_bis.modeling.engine.packing import Pack, make_packs
+from hf_bis.modeling.prompts import EncodedGroup, PromptEncoder
 from hf_bis.training.schedule import Schedule
 
 FILLER = -1

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hf_bis.evaluation.step_metrics import step_metrics
-from hf_bis.modeling.packing import Pack
+from hf_bis.modeling.engine.packing import Pack
 from hf_bis.training.batches import FILLER
 from hf_bis.training.loss import summed_step_loss
 

@@ -3,7 +3,7 @@ import torch
 
 from benchmarks.plain_model import plain_scores
 from hf_bis import PRMTrainer, PRMTrainingArguments, Problem, ProcessRewardModel
-from hf_bis.modeling.packing import make_packs
+from hf_bis.modeling.engine.packing import make_packs
 from tests.samples import as_dataset, flat, picture, training_rows
 
 pytestmark = [

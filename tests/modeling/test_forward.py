@@ -6,7 +6,7 @@ import torch
 from benchmarks.plain_model import batch_inputs, cached_prefix_scores, plain_log_odds, plain_scores
 from benchmarks.random_models import FAMILIES
 from hf_bis import Problem, ProcessRewardModel
-from hf_bis.modeling.packing import make_packs
+from hf_bis.modeling.engine.packing import make_packs
 from tests.samples import flat, picture
 
 CANDIDATES = [
@@ -153,6 +153,6 @@ def test_the_varlen_kernel_gets_the_layout_that_it_documents(tiny, monkeypatch):
     model, problem = tiny("qwen2_5_vl"), problem_with(1)
     (expected,) = model.score_many([problem])
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", reference)
-    monkeypatch.setattr("hf_bis.modeling.attention._portable", None)
+    monkeypatch.setattr("hf_bis.modeling.engine.attention._portable", None)
     model.step_forward.kernel = "varlen"
     assert flat(next(model.score_many([problem], token_budget=100))) == pytest.approx(flat(expected), abs=1e-5)

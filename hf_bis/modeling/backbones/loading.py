@@ -20,9 +20,9 @@ from transformers import (
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from hf_bis.errors import InputError
-from hf_bis.modeling import internvl
-from hf_bis.modeling.encoder import Processor, tokenizer_of
-from hf_bis.modeling.internvl_processor import added_tokens, build_processor
+from hf_bis.modeling.backbones import internvl
+from hf_bis.modeling.backbones.internvl_processor import added_tokens, build_processor
+from hf_bis.modeling.prompts import Processor, tokenizer_of
 from hf_bis.modeling.settings import MARKER, PRMSettings
 
 HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_bis.modeling.attention import ATTENTION_NAME, Kernel, KeysAndValues, TreeLayout
-from hf_bis.modeling.encoder import Head
-from hf_bis.modeling.families import Family
-from hf_bis.modeling.packing import Branch, Pack
+from hf_bis.modeling.backbones.families import Family
+from hf_bis.modeling.engine.attention import ATTENTION_NAME, Kernel, KeysAndValues, TreeLayout
+from hf_bis.modeling.engine.packing import Branch, Pack
+from hf_bis.modeling.prompts import Head
 from hf_bis.modeling.settings import PRMSettings
 
 

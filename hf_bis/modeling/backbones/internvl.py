@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import InternVLConfig, InternVLForConditionalGeneration
 
 from hf_bis.errors import InputError
-from hf_bis.modeling.internvl_processor import IMAGE_TOKEN, added_tokens
+from hf_bis.modeling.backbones.internvl_processor import IMAGE_TOKEN, added_tokens
 
 ORIGINAL_TYPE = "internvl_chat"
 TOKENIZER_FILES = ["*.json", "tokenizer.model", "merges.txt"]

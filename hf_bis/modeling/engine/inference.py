@@ -12,9 +12,9 @@ from torch import nn
 
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError, check_choice
-from hf_bis.modeling.encoder import EncodedGroup, PromptEncoder
-from hf_bis.modeling.forward import Carry, StepForward
-from hf_bis.modeling.packing import make_packs
+from hf_bis.modeling.engine.forward import Carry, StepForward
+from hf_bis.modeling.engine.packing import make_packs
+from hf_bis.modeling.prompts import EncodedGroup, PromptEncoder
 
 OnOverflow = Literal["error", "nan"]
 

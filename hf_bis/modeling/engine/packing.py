@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from hf_bis.modeling.encoder import EncodedGroup, Head
-from hf_bis.modeling.families import Family
+from hf_bis.modeling.backbones.families import Family
+from hf_bis.modeling.prompts import EncodedGroup, Head
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""Stock backbones: loading them, and what differs between their families."""

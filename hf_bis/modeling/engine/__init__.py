@@ -1,0 +1,1 @@
+"""Runs rollouts through a backbone, computing what they share once."""

@@ -63,9 +63,9 @@ def test_the_wheel_works_outside_the_checkout_without_torch(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "data:image" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    code = "import hf_bis as b, hf_bis.hub.cards as c; r = b.load_rollouts('corpus').map(b.add_bis); "
+    code = "import hf_bis as b, hf_bis.io.cards as c; r = b.load_rollouts('corpus').map(b.add_bis); "
     code += "print(len(r.filter(b.bis_filter(r, 0.25))), b.vote(['1', '2', '2']).answer, "
-    code += "c.render_section('citation.md')[:2])"
+    code += "c.render_section('io/templates/citation.md')[:2])"
     assert run("python", "-c", code).stdout == "16 2 ##\n"
     assert (packages / "hf_bis" / "py.typed").is_file()
     for words in (["train"], ["demo", "--output", "x"], ["study", "--output", "x"], ["rerank", "model", "corpus"]):

@@ -6,7 +6,7 @@ import click
 
 from hf_bis.cli.scoring import scored_problems, scoring_options
 from hf_bis.errors import InputError
-from hf_bis.text_table import format_table
+from hf_bis.io.text_table import format_table
 
 if TYPE_CHECKING:
     from hf_bis.data.problems import Problem
@@ -32,9 +32,9 @@ def evaluate(
     DATA is VisualProcessBench, ProcessBench or any rollouts. Without MODEL it is an earlier run's folder, whose
     scores are used again.
     """
-    from hf_bis.data.atomic import write_json
     from hf_bis.evaluation import benchmark
     from hf_bis.evaluation.runs import load_scored
+    from hf_bis.io.atomic import write_json
 
     if threshold is not None and tune_on:
         raise click.UsageError("Give --threshold or --tune-on, not both.")

@@ -24,9 +24,9 @@ def rerank(rule: Any, **options: Any) -> None:
     """
     import msgspec
 
-    from hf_bis.data.atomic import whole_file, write_json
     from hf_bis.evaluation.best_of_n import accuracy_curves
     from hf_bis.evaluation.choices import choose
+    from hf_bis.io.atomic import whole_file, write_json
 
     problems, _, folder = scored_problems("rerank", options, check=lambda _: None)
     choices, outcomes = choose(problems, rule)

@@ -49,12 +49,12 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
     from hf_bis.curation.pools import FilePool
     from hf_bis.curation.selection import Selection, rebuild_selection
     from hf_bis.curation.strategies import Plan
-    from hf_bis.data.atomic import output_path
     from hf_bis.data.corpus import Corpus
     from hf_bis.data.file_choice import RECIPE_SUFFIX
     from hf_bis.data.overwriting import refuse_overwriting
     from hf_bis.data.recipe import read_recipe
     from hf_bis.data.writers import Output
+    from hf_bis.io.atomic import output_path
 
     output, report = options["output"], options["report"]
     if not (inputs or recipe):
@@ -76,7 +76,7 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
     if output:
         Output(output_path(output), **writing)
     if push_to_hub:
-        from hf_bis.hub.publishing import Repo
+        from hf_bis.io.repo import Repo
 
         Repo(push_to_hub, "dataset", private=private)
     elif not report and click.get_current_context().obj == OWN_PROCESS:

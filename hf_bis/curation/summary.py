@@ -8,7 +8,7 @@ import numpy as np
 from hf_bis.curation.profile import Profile
 from hf_bis.curation.strategies import Cut
 from hf_bis.data.validation import count_reasons, describe_counts
-from hf_bis.text_table import format_table
+from hf_bis.io.text_table import format_table
 
 HARD_LABELS_NOTE = "Every score is 0 or 1, so reliability is always 1 and BIS ranks by label mixture alone."
 

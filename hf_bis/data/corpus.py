@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hf_bis.data.atomic import StrPath
 from hf_bis.data.columns import ColumnMap, check_mapped_columns
 from hf_bis.data.decoding import columns_in
 from hf_bis.data.file_choice import RECIPE_SUFFIX
@@ -18,6 +17,7 @@ from hf_bis.data.recipe import read_recipe
 from hf_bis.data.records import read_records
 from hf_bis.data.rollout_file import FileReport, OnInvalid, RolloutFile
 from hf_bis.errors import InputError, MissingFileError, check_choice
+from hf_bis.io.atomic import StrPath
 
 
 def image_location(images: StrPath) -> str:

@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from hf_bis.data.atomic import write_json
 from hf_bis.data.files import DataFile
 from hf_bis.data.image_references import SEVERAL_ROOTS, RootSpec
+from hf_bis.io.atomic import write_json
 
 
 def remember_roots(subset: Path, roots: set[tuple[str, RootSpec]], *, keeps_sources: bool) -> None:

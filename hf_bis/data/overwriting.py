@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from hf_bis.data.atomic import StrPath, output_path
 from hf_bis.data.file_choice import RECIPE_SUFFIX, is_data_file
 from hf_bis.errors import InputError
+from hf_bis.io.atomic import StrPath, output_path
 
 
 def refuse_overwriting(path: StrPath, inputs: Collection[Path] | None) -> None:

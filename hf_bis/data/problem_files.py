@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from hf_bis.data.atomic import StrPath
 from hf_bis.data.cells import as_text, image_entries
 from hf_bis.data.columns import (
     SHARED_NAMES,
@@ -28,6 +27,7 @@ from hf_bis.data.rollout_problems import rollouts_as_problems
 from hf_bis.data.rooting import with_roots
 from hf_bis.data.steps import split_steps
 from hf_bis.errors import InputError
+from hf_bis.io.atomic import StrPath
 
 _NAMES = SHARED_NAMES | {
     "source": ("data_source", "source"),

@@ -5,8 +5,8 @@ import os
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
-from hf_bis.data.atomic import StrPath, write_json
 from hf_bis.errors import InputError, MissingFileError
+from hf_bis.io.atomic import StrPath, write_json
 
 if TYPE_CHECKING:
     from datasets import DatasetInfo

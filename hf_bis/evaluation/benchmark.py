@@ -15,7 +15,7 @@ from hf_bis.errors import InputError
 from hf_bis.evaluation.intervals import RESAMPLES, Estimate, bootstrap_weights, percentile_estimate
 from hf_bis.evaluation.step_metrics import LabelledSteps, StepMetrics
 from hf_bis.evaluation.thresholds import best_threshold
-from hf_bis.text_table import format_table
+from hf_bis.io.text_table import format_table
 
 TITLES = {
     "overall_f1": "overall F1 (sources weighted by steps)",

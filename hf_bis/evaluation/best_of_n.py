@@ -7,8 +7,8 @@ from math import comb
 import numpy as np
 
 from hf_bis.evaluation.intervals import Estimate, bootstrap_weights, percentile_estimate
+from hf_bis.io.text_table import format_table
 from hf_bis.ranking.voting import Ballot
-from hf_bis.text_table import format_table
 
 METHODS = ("best-of-N", "weighted vote", "majority vote", "random", "pass@N")
 

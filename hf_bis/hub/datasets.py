@@ -19,9 +19,9 @@ from hf_bis.data.image_references import ABSOLUTE_PATH
 from hf_bis.data.recipe import public_recipe, story_of
 from hf_bis.data.schema import IMAGE
 from hf_bis.errors import InputError
-from hf_bis.hub.cards import join_card, render_section, with_section
-from hf_bis.hub.publishing import Repo
 from hf_bis.hub.shards import write_shards
+from hf_bis.io.cards import join_card, render_section, with_section
+from hf_bis.io.repo import Repo
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -106,7 +106,7 @@ def push_tables(
         raise InputError(f"The split name {split!r} must be letters, digits and '_', and not 'all'.")
     repo, stem = Repo(repo_id, "dataset", **repo_options), f"{config_name}/{split}"
     section = render_section(
-        "dataset.md",
+        "hub/templates/dataset.md",
         **{"recipe": None, "summary": None} | facts,
         repo_id=repo.id,
         config=config_name,

@@ -10,11 +10,11 @@ from peft import PeftConfig, PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_bis.data.atomic import staging_folder, write_json
 from hf_bis.errors import InputError, MissingFileError
-from hf_bis.hub.models import ADAPTER_FILE, SETTINGS_FILE, is_weights_file
+from hf_bis.io.atomic import staging_folder, write_json
 from hf_bis.modeling.backbones.loading import hub_arguments, load_backbone, load_processor, make_room_for_marker
 from hf_bis.modeling.prompts import Processor
+from hf_bis.modeling.publishing import ADAPTER_FILE, SETTINGS_FILE, is_weights_file
 from hf_bis.modeling.settings import PRMSettings, read_settings
 
 

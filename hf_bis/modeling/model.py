@@ -12,13 +12,12 @@ from huggingface_hub import CommitInfo
 from peft import PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
-from hf_bis.data.atomic import StrPath
 from hf_bis.data.images import ImageInput
 from hf_bis.data.problems import Problem
 from hf_bis.data.steps import Candidate
 from hf_bis.errors import InputError, check_choice
-from hf_bis.hub.models import SETTINGS_FILE, push_model_folder
-from hf_bis.hub.publishing import Repo
+from hf_bis.io.atomic import StrPath
+from hf_bis.io.repo import Repo
 from hf_bis.modeling.backbones import loading
 from hf_bis.modeling.backbones.families import packing_family
 from hf_bis.modeling.checkpoints import find_settings, load_checkpoint, save_checkpoint
@@ -27,6 +26,7 @@ from hf_bis.modeling.engine.forward import StepForward
 from hf_bis.modeling.engine.inference import OnOverflow, run_problems
 from hf_bis.modeling.lora import lora_config
 from hf_bis.modeling.prompts import Processor, PromptEncoder
+from hf_bis.modeling.publishing import SETTINGS_FILE, push_model_folder
 from hf_bis.modeling.score_column import ScoreColumn
 from hf_bis.modeling.settings import PRMSettings
 from hf_bis.ranking.ranking import Ranking, rank_scores

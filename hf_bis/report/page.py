@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_bis.data.atomic import StrPath, write_text
 from hf_bis.data.recipe import public_recipe
+from hf_bis.io.atomic import StrPath, write_text
 from hf_bis.report.histograms import BINS, histograms
 from hf_bis.report.samples import sample_rollouts
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from hf_bis.data.atomic import write_json
 from hf_bis.data.problems import Problem
+from hf_bis.io.atomic import write_json
 from hf_bis.modeling.model import ProcessRewardModel
 
 _SAVE_EVERY = 32

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hf_bis.evaluation.intervals import Estimate, mean_estimate
+from hf_bis.io.text_table import format_table
 from hf_bis.report.figures import curves_figure
-from hf_bis.text_table import format_table
 
 FULL = "full"
 

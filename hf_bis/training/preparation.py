@@ -19,10 +19,10 @@ from hf_bis.data.recipe import public_recipe, story_of
 from hf_bis.data.rollout_problems import rollouts_as_problems
 from hf_bis.data.validation import count_reasons, describe_counts
 from hf_bis.errors import InputError, check_choice
-from hf_bis.hub.models import METRIC_NAMES
 from hf_bis.modeling.backbones.families import projector, vision_tower
 from hf_bis.modeling.checkpoints import check_keeps_base
 from hf_bis.modeling.model import ProcessRewardModel
+from hf_bis.modeling.publishing import METRIC_NAMES
 from hf_bis.training.arguments import PAPER_ROLLOUTS_PER_UPDATE, PRMTrainingArguments
 
 # Looking for more images than this would delay the start on a network file system.

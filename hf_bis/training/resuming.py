@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from hf_bis.errors import InputError
-from hf_bis.hub.models import SETTINGS_FILE
+from hf_bis.modeling.publishing import SETTINGS_FILE
 from hf_bis.modeling.settings import read_settings
 
 _FIXED = ("labels", "label_threshold", "rollouts_per_update", "group_by_question", "lora_rank", "seed", "data_seed")

@@ -19,11 +19,11 @@ from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_bis.errors import InputError
-from hf_bis.hub.models import METRIC_NAMES, check_adapter_base, push_model_folder
-from hf_bis.hub.publishing import Repo
+from hf_bis.io.repo import Repo
 from hf_bis.modeling.checkpoints import save_checkpoint
 from hf_bis.modeling.engine.packing import Pack
 from hf_bis.modeling.model import ProcessRewardModel, default_token_budget
+from hf_bis.modeling.publishing import METRIC_NAMES, check_adapter_base, push_model_folder
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.batches import BatchLoader, Collator, EvaluationBatches, MicroBatch, TrainingBatches
 from hf_bis.training.evaluation import Solution, evaluation_metrics, solutions_in

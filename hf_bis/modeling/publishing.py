@@ -10,8 +10,8 @@ from huggingface_hub import CommitInfo
 from hf_bis.data.file_choice import split_card
 from hf_bis.data.image_references import ABSOLUTE_PATH
 from hf_bis.errors import InputError
-from hf_bis.hub.cards import join_card, render_section, with_section
-from hf_bis.hub.publishing import Repo
+from hf_bis.io.cards import join_card, render_section, with_section
+from hf_bis.io.repo import Repo
 
 SETTINGS_FILE = "prm_config.json"
 ADAPTER_FILE = "adapter_config.json"
@@ -57,7 +57,7 @@ def push_model_folder(
     def update_card(card: str, _: list[str]) -> str:
         header, body = split_card(card)
         section = render_section(
-            "model.md", repo_id=repo.id, settings=settings, adapter=bool(adapter), names=METRIC_NAMES
+            "modeling/templates/model.md", repo_id=repo.id, settings=settings, adapter=bool(adapter), names=METRIC_NAMES
         )
         header = _model_header(header, repo.id, settings["training"], bool(adapter))
         return join_card(header, with_section(body, "model", section), ["hf_bis", "process-reward-model"])

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_bis.text_table import printable
+from hf_bis.io.text_table import printable
 from hf_bis.version import __version__
 
 # An underscore inside a word is the one piece of markup that Markdown leaves alone.
@@ -25,7 +25,7 @@ class _Markdown(str):
 
 
 _TEMPLATES = Environment(
-    loader=PackageLoader("hf_bis.hub"),
+    loader=PackageLoader("hf_bis", "."),
     undefined=StrictUndefined,
     finalize=lambda value: value if isinstance(value, _Markdown) else as_markdown_text(value),
     trim_blocks=True,
@@ -35,7 +35,7 @@ _TEMPLATES.filters["markdown"] = _Markdown
 
 
 def render_section(template: str, **values: Any) -> str:
-    """Fill in a template. Every value is escaped unless the template marks it as `markdown`."""
+    """Fill in a template, named by its path in the package. Values are escaped unless it marks them as `markdown`."""
     return _TEMPLATES.get_template(template).render(version=__version__, **values)
 
 
@@ -56,5 +56,5 @@ def join_card(header: dict[str, Any], body: str, tags: list[str]) -> str:
     """A whole README from its YAML header and its text, with our tags and the citation."""
     own = header.get("tags") or []
     header["tags"] = list(dict.fromkeys([*([own] if isinstance(own, str) else own), *tags]))
-    body = with_section(body, "citation", render_section("citation.md"))
+    body = with_section(body, "citation", render_section("io/templates/citation.md"))
     return f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---\n{body.rstrip()}\n"

@@ -1,0 +1,1 @@
+"""Output that any layer needs: whole files, tables, cards and commits to the Hub."""

@@ -17,7 +17,7 @@ Rollout = tuple[str, Sequence[str], Sequence[Any]]
 def prompt(model: ProcessRewardModel, question: str, steps: Sequence[str], image_count: int) -> str:
     """The chat prompt up to the last marker."""
     text = f"Question: {question.strip()}\nProcess: " + "\n\n".join(f"{step.strip()}<prm>" for step in steps)
-    if model.encoder.takes_images:
+    if model.prompt_format.takes_images:
         user = [*[{"type": "image"}] * image_count, {"type": "text", "text": ""}]
         contents = [user, [{"type": "text", "text": text}]]
     else:

@@ -9,7 +9,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-FAMILIES = ("qwen2_5_vl", "qwen3_vl", "internvl", "idefics3", "llama", "gemma3", "llava_onevision")
+PACKED = ("qwen2_5_vl", "qwen3_vl", "internvl", "idefics3", "llama")
+FAMILIES = (*PACKED, "qwen3_5", "gemma2", "gemma3", "gemma4", "llava_onevision")
+TEXT_ONLY = ("llama", "gemma2")
 
 TINY_TEXT = {
     "hidden_size": 64,
@@ -51,7 +53,7 @@ def chat_template(image: str) -> str:
 def random_backbone(family: str, *, full_size: bool = False, device: str = "cpu", dtype: Any = torch.float32) -> tuple:
     """A backbone and its processor. `full_size` gives Qwen2.5-VL-7B's or InternVL2.5-8B's shape."""
     config, processor = globals()[f"_{family}"](full_size)
-    auto = transformers.AutoModelForCausalLM if family == "llama" else transformers.AutoModelForImageTextToText
+    auto = transformers.AutoModelForCausalLM if family in TEXT_ONLY else transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
     with torch.device(device):
         return auto.from_config(config, dtype=dtype).eval(), processor
@@ -100,6 +102,18 @@ def _qwen3_vl(_: bool) -> tuple:
     return transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **ids), processor
 
 
+def _qwen3_5(_: bool) -> tuple:
+    video = transformers.Qwen3VLVideoProcessor()
+    processor, ids, text_ids = _qwen_parts(transformers.Qwen3VLProcessor, video, 16, 96 * 96)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
+    text = TINY_TEXT | text_ids | {"head_dim": 16, "rope_parameters": rope}
+    text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+    text |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    vision |= {"num_position_embeddings": 16}
+    return transformers.Qwen3_5Config(text_config=text, vision_config=vision, **ids), processor
+
+
 def _internvl(full_size: bool) -> tuple:
     tokenizer = make_tokenizer(
         start_image_token="<img>", end_image_token="</img>", context_image_token="<IMG_CONTEXT>", video_token="<video>"
@@ -138,6 +152,33 @@ def _llama(_: bool) -> tuple:
     tokenizer.chat_template = chat_template("")
     sizes = TINY_TEXT | _token_ids(tokenizer) | {"vocab_size": len(tokenizer), "max_position_embeddings": 32768}
     return transformers.LlamaConfig(**sizes, tie_word_embeddings=True), tokenizer
+
+
+def _gemma2(_: bool) -> tuple:
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = chat_template("")
+    capping = {"final_logit_softcapping": 1.5, "attn_logit_softcapping": None}
+    sizes = TINY_TEXT | _token_ids(tokenizer) | {"head_dim": 16, "sliding_window": 16}
+    return transformers.Gemma2Config(**sizes, **capping), tokenizer
+
+
+def _gemma4(_: bool) -> tuple:
+    roles = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    roles |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    tokenizer = make_tokenizer(["<|video|>"], **roles)
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 16}
+    layers |= {"head_dim": 16, "global_head_dim": 32, "num_kv_shared_layers": 2, "final_logit_softcapping": 30.0}
+    inputs = {"vocab_size": len(tokenizer), "vocab_size_per_layer_input": len(tokenizer)}
+    inputs |= {"hidden_size_per_layer_input": 8, "use_bidirectional_attention": "vision"}
+    vision = {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "position_embedding_size": 512}
+    config = transformers.Gemma4Config(
+        text_config=TINY_TEXT | _token_ids(tokenizer) | layers | inputs,
+        vision_config=_TINY_VISION | vision,
+        image_token_id=tokenizer.image_token_id,
+    )
+    images = transformers.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70)
+    audio, video = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor()
+    return config, transformers.Gemma4Processor(audio, images, tokenizer, video, chat_template("<|image|>"), 70)
 
 
 def _gemma3(_: bool) -> tuple:

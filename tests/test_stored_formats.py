@@ -1,12 +1,15 @@
 """Files that a release wrote must open in every later one. Never regenerate a folder here; add one per version."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
 
-from hf_bis import ProcessRewardModel, load_rollouts, rebuild_selection
+from hf_bis import PRMTrainer, PRMTrainingArguments, ProcessRewardModel, load_rollouts, rebuild_selection
 from hf_bis.data.images import load_image
 from hf_bis.evaluation.runs import load_scored
+from tests.samples import flat
 
 STORED = Path(__file__).parent / "stored" / "v1"
 
@@ -30,3 +33,32 @@ def test_checkpoint_and_scores():
     for problem in problems:
         for scores, stored in zip(model.score(problem.question, problem.candidates), problem.step_scores, strict=True):
             assert scores == pytest.approx(stored, abs=1e-4)
+
+
+def assert_stored_scores(model, folder):
+    expected = json.loads((folder / "scores.json").read_bytes())
+    assert flat(model.score("Q?", [["One.", "Two."], ["Three."]])) == pytest.approx(flat(expected), abs=1e-5)
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_adapters(version, monkeypatch, tmp_path):
+    # They name their base as v1/model.
+    monkeypatch.chdir(STORED.parent)
+    folder = Path(version, "adapter")
+    model = ProcessRewardModel.from_pretrained(folder, dtype="float32")
+    assert_stored_scores(model, folder)
+    model.save_pretrained(tmp_path)
+    stored, written = (json.loads((each / "prm_config.json").read_bytes()) for each in (folder, tmp_path))
+    assert written | stored | {"format_version": 2} == written
+    assert (written["prompt_format"], written["head"], written["threshold"]) == ("marker", "yes-no", 0.3)
+
+
+def test_an_interrupted_training_resumes(tmp_path):
+    shutil.copytree(STORED / "training", tmp_path, dirs_exist_ok=True)
+    rows = load_rollouts(STORED / "subset.jsonl", images=STORED / "corpus").remove_columns("images")
+    model = ProcessRewardModel.from_pretrained(STORED / "model", dtype="float32")
+    options = {"lora_rank": 2, "learning_rate": 1e-2, "warmup_steps": 0, "rollouts_per_update": 2, "use_cpu": True}
+    trainer = PRMTrainer(model, PRMTrainingArguments(str(tmp_path), **options), rows)
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.progress.rollouts == 2
+    assert_stored_scores(model, STORED / "adapter")

@@ -17,18 +17,20 @@ def train(words: tuple[str, ...]) -> None:
     Each flag is also a key of the recipe file, with underscores. Flags beat the file.
 
     \b
-    --backbone NAME            Hub id or folder of the model to start from (required)
+    --backbone NAME            Hub id or folder of a backbone, a reward model or an adapter (required)
     --dataset INPUT            rollouts, in any form that `select` reads or writes (required; repeatable)
     --output-dir DIR           where checkpoints and the model go (required)
     --images, --column, --config, --split, --revision, --on-invalid    as for `select`
     --fraction F               select this share first, with --strategy and --alpha
     --validation-fraction F    evaluate on this share of the questions
     --eval-dataset INPUT       evaluate on a benchmark, with images in --eval-images
-    --lora-rank N              train a LoRA adapter
+    --lora-rank N              train a LoRA adapter; --peft-config '{r: 8, ..}' takes any LoRA options
+    --load-in-4bit             keep the base under the adapter in 4 bits
     --rollouts-per-update N    default 512
-    --token-budget N           tokens in a forward pass; lower it to save memory
+    --token-budget N           tokens in a forward pass; by default it follows the GPU's memory
     --max-length N             tokens in a rollout; default 8192
     --processor-kwargs '{..}'  image settings; --model-kwargs goes to from_pretrained
+    --dry-run                  print the run's size, memory and disk, and load no weights
     --resume-from-checkpoint true
     --push-to-hub --hub-model-id REPO
 
@@ -44,11 +46,12 @@ def train(words: tuple[str, ...]) -> None:
         flags["dataset"] = datasets
     if columns := [value for name, value in pairs if name == "column"]:
         flags["columns"] = column_map(columns)
-    from hf_bis.training.recipe import read_settings, run_recipe
-
+    # Libraries print as they load and train.
     with redirect_stdout(sys.stderr):
-        trainer = run_recipe(*read_settings(path, flags))
-    if trainer.is_world_process_zero():
-        for name, metrics in trainer.reward_model.settings.training.get("metrics", {}).items():
-            click.echo(f"{name}: {', '.join(f'{key} {value:.4f}' for key, value in metrics.items())}")
-        click.echo(f"Saved the model to {trainer.args.output_dir}")
+        from hf_bis.training.jobs import estimate_recipe, run_recipe
+        from hf_bis.training.recipe import read_settings
+
+        recipe, settings = read_settings(path, flags)
+        report = (estimate_recipe if recipe.dry_run else run_recipe)(recipe, settings)
+    if report:
+        click.echo(report)

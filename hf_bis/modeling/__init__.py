@@ -1,4 +1,4 @@
-"""The prompt encoder, the shared-prefix forward pass and `ProcessRewardModel`."""
+"""`ProcessRewardModel`: a backbone, a prompt format and a head, and the engine that runs them."""
 
 from hf_bis.errors import require_train_extra
 

@@ -1,21 +1,31 @@
 """A checkpoint on disk: a stock backbone or an adapter, its processor, and the PRM settings."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
-from peft import PeftConfig, PeftModel
-from torch import nn
+from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
 from hf_bis.errors import InputError, MissingFileError
 from hf_bis.io.atomic import staging_folder, write_json
-from hf_bis.modeling.backbones.loading import hub_arguments, load_backbone, load_processor, make_room_for_marker
-from hf_bis.modeling.prompts import Processor
-from hf_bis.modeling.publishing import ADAPTER_FILE, SETTINGS_FILE, is_weights_file
-from hf_bis.modeling.settings import PRMSettings, read_settings
+from hf_bis.modeling.backbones.loading import hub_arguments, load_backbone
+from hf_bis.modeling.backbones.processors import Processor
+from hf_bis.modeling.backbones.vocabulary import make_room_for_marker
+from hf_bis.modeling.settings import SETTINGS_FILE, PRMSettings, read_settings
+
+ADAPTER_FILE = "adapter_config.json"
+
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json")
+
+
+def is_weights_file(name: str) -> bool:
+    """Whether a file left from an earlier model could be loaded in place of, or on top of, a new one."""
+    return _WEIGHTS.fullmatch(name) is not None
 
 
 def save_checkpoint(
@@ -71,18 +81,23 @@ def find_settings(name: str, hub: dict[str, Any]) -> PRMSettings | None:
     return read_settings(path) if path else None
 
 
-def load_checkpoint(name: str, settings: PRMSettings, **model_kwargs: Any) -> tuple[nn.Module, Processor]:
-    """Load the weights and the processor from a folder or the Hub."""
+def load_weights(name: str, settings: PRMSettings, **model_kwargs: Any) -> PreTrainedModel | PeftModel:
+    """Load a checkpoint's backbone, or its adapter on its base, as it was saved unless `model_kwargs` say otherwise."""
     hub = hub_arguments(model_kwargs)
+    if settings.dtype and not {"dtype", "torch_dtype"} & model_kwargs.keys():
+        model_kwargs["dtype"] = getattr(torch, settings.dtype)
     if _find(name, ADAPTER_FILE, hub) is None:
-        backbone = load_backbone(name, **model_kwargs)
-    else:
-        adapter = PeftConfig.from_pretrained(name, **hub)
-        base_kwargs = {**model_kwargs, "revision": adapter.revision, "subfolder": ""}
-        base = load_backbone(adapter.base_model_name_or_path, **base_kwargs)
-        make_room_for_marker(base, settings.marker_id)
-        backbone = PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
-    return backbone.eval(), load_processor(name, backbone.config, **hub)
+        return load_backbone(name, **model_kwargs)
+    if model_kwargs.get("load_in_4bit") is not False:
+        model_kwargs.setdefault("quantization_config", settings.quantization)
+    adapter = PeftConfig.from_pretrained(name, **hub)
+    base_kwargs = {**model_kwargs, "revision": adapter.revision, "subfolder": ""}
+    base = load_backbone(adapter.base_model_name_or_path, **base_kwargs)
+    make_room_for_marker(base, settings.marker_id)
+    if model_kwargs.get("device_map") == "meta":
+        adapter.inference_mode = False
+        return get_peft_model(base, adapter, revision=adapter.revision).eval()
+    return PeftModel.from_pretrained(base, name, is_trainable=True, torch_device="cpu", **hub).eval()
 
 
 def checkpoint_digest(name: str, revision: str | None = None) -> str:

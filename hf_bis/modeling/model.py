@@ -1,15 +1,15 @@
-"""`ProcessRewardModel`: a thin facade over a stock backbone and its processor."""
+"""`ProcessRewardModel`: a thin facade over a backbone, a prompt format and a head."""
 
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from huggingface_hub import CommitInfo
-from peft import PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
 from hf_bis.data.images import ImageInput
@@ -18,30 +18,44 @@ from hf_bis.data.steps import Candidate
 from hf_bis.errors import InputError, check_choice
 from hf_bis.io.atomic import StrPath
 from hf_bis.io.repo import Repo
-from hf_bis.modeling.backbones import loading
-from hf_bis.modeling.backbones.families import packing_family
-from hf_bis.modeling.checkpoints import find_settings, load_checkpoint, save_checkpoint
-from hf_bis.modeling.engine.attention import Kernel
-from hf_bis.modeling.engine.forward import StepForward
-from hf_bis.modeling.engine.inference import OnOverflow, run_problems
-from hf_bis.modeling.lora import lora_config
-from hf_bis.modeling.prompts import Processor, PromptEncoder
-from hf_bis.modeling.publishing import SETTINGS_FILE, push_model_folder
+from hf_bis.modeling import adapters
+from hf_bis.modeling.backbones.families import family_of
+from hf_bis.modeling.backbones.internvl import is_authors_checkpoint
+from hf_bis.modeling.backbones.loading import hub_arguments, load_backbone, quantization_of
+from hf_bis.modeling.backbones.processors import Processor, load_processor, lower_to_paper_resolution
+from hf_bis.modeling.backbones.vocabulary import add_marker
+from hf_bis.modeling.checkpoints import find_settings, load_weights, save_checkpoint
+from hf_bis.modeling.devices import default_device
+from hf_bis.modeling.engine.forward import Engine
+from hf_bis.modeling.engine.inference import OnOverflow, encode_problems, run_problems
+from hf_bis.modeling.engine.runner import Runner
+from hf_bis.modeling.engine.top_k import ranking_scores
+from hf_bis.modeling.heads import install_head
+from hf_bis.modeling.incremental import IncrementalScorer
+from hf_bis.modeling.memory import TokenBytes, scoring_budget
+from hf_bis.modeling.prompts import PROMPT_FORMATS
+from hf_bis.modeling.publishing import push_model_folder
 from hf_bis.modeling.score_column import ScoreColumn
-from hf_bis.modeling.settings import PRMSettings
+from hf_bis.modeling.settings import SETTINGS_FILE, PRMSettings
 from hf_bis.ranking.ranking import Ranking, rank_scores
 from hf_bis.ranking.rules import RULES, Rule
 
+Attention = Literal["auto", "portable", "varlen", "plain"]
+
 
 class ProcessRewardModel:
-    """Scores each step of a solution with the probability that it is right.
+    """Scores each step of a solution with the probability that it is right. Several threads may score at once.
 
     Args:
         backbone: A transformers image-text or text-only language model, with or without an adapter.
         processor: Its processor or tokenizer.
         settings: The stored settings. Without them, the step marker is added to the backbone and the processor.
-        attention: `portable`; `varlen`, one CUDA kernel call per layer in 16-bit precision; or `plain`, padded
-            batches that share nothing. A backbone on which sharing is not exact always takes `plain`.
+        attention: `auto` is `varlen`, one CUDA kernel call per layer in 16-bit precision, where that can run, and
+            `portable` elsewhere. `plain` is padded batches that share nothing.
+
+    Attributes:
+        source: The folder or Hub id that it was loaded from, if any.
+        weights_version: Counts the changes of its weights, so that nothing computed from earlier ones is used.
     """
 
     def __init__(
@@ -50,20 +64,22 @@ class ProcessRewardModel:
         processor: Processor,
         settings: PRMSettings | None = None,
         *,
-        attention: str = "portable",
+        attention: Attention = "auto",
     ) -> None:
-        check_choice("attention", attention, ("portable", "varlen", "plain"))
+        check_choice("attention", attention, ("auto", "portable", "varlen", "plain"))
         if attention == "varlen" and not torch.cuda.is_available():
             raise InputError('attention="varlen" needs a CUDA device; leave it out to use the portable attention.')
-        self.backbone = backbone
-        self.processor = processor
-        self._revision: str | None = None
         stock = backbone.get_base_model() if isinstance(backbone, PeftModel) else backbone
-        self.settings = settings or loading.add_marker(stock, processor)
-        self.encoder = PromptEncoder(processor, self.settings)
-        family = None if attention == "plain" else packing_family(stock.config)
-        kernel: Kernel = "varlen" if attention == "varlen" else "portable"
-        self.step_forward = StepForward(stock, self.settings, family, kernel)
+        self.backbone, self.processor = backbone, processor
+        self.settings = settings or add_marker(stock, processor)
+        self.settings.quantization = quantization_of(stock)
+        self.prompt_format = PROMPT_FORMATS[self.settings.prompt_format](processor, self.settings)
+        self.head = install_head(stock, self.settings)
+        family = family_of(stock.config, share=attention != "plain")
+        self.engine = Engine(stock, family, "portable" if attention == "plain" else attention)
+        self.source: str | None = None
+        self.weights_version = 0
+        self._revision: str | None = None
 
     @classmethod
     def from_backbone(
@@ -72,29 +88,37 @@ class ProcessRewardModel:
         *,
         processor_kwargs: dict[str, Any] | None = None,
         max_length: int | None = None,
-        attention: str = "portable",
+        attention: Attention = "auto",
         **model_kwargs: Any,
     ) -> Self:
-        """Start a reward model from a pretrained backbone, to be trained.
+        """Start a reward model from a pretrained backbone, or from a saved reward model or adapter, to be trained.
 
         Args:
             name: A Hub id or a folder.
-            processor_kwargs: Settings of the processor, such as the number of image tiles. They are saved.
+            processor_kwargs: Settings of the processor, such as the number of image tiles. They are saved. For Qwen
+                and InternVL, images have the paper's resolution by default.
             max_length: The most tokens in a rollout. By default 8,192, or the backbone's context if that is shorter.
             attention: See the class.
-            **model_kwargs: Passed to transformers: `dtype`, `device_map`, `revision`, `token` and so on. The default
-                dtype is bfloat16 with a GPU and float32 without.
+            **model_kwargs: `load_in_4bit`, and what transformers takes: `dtype`, `device_map`, `revision`, `token`
+                and so on. The default dtype is bfloat16 with a GPU and float32 without.
         """
-        name = _full_name(name)
-        backbone = loading.load_backbone(name, **model_kwargs)
-        processor_kwargs = {**loading.hub_arguments(model_kwargs), **(processor_kwargs or {})}
-        processor = loading.load_processor(name, backbone.config, **processor_kwargs)
-        model = cls(backbone, processor, attention=attention)
-        model._loaded(max_length, model_kwargs)
-        if loading.is_authors_checkpoint(name, loading.hub_arguments(model_kwargs)):
+        if max_length is not None and max_length < 1:
+            raise InputError(f"max_length is {max_length}; it must be at least 1.")
+        name, hub, processor_kwargs = _full_name(name), hub_arguments(model_kwargs), processor_kwargs or {}
+        saved = find_settings(name, hub)
+        backbone = load_weights(name, saved, **model_kwargs) if saved else load_backbone(name, **model_kwargs)
+        processor = load_processor(name, backbone.config, **(hub | processor_kwargs))
+        model = cls(backbone, processor, saved, attention=attention)
+        if not saved and is_authors_checkpoint(name, hub):
             model.settings.images_in = "assistant"
-        if not Path(name).is_dir():
+        elif not saved:
+            lower_to_paper_resolution(processor, backbone.config, processor_kwargs)
+        if not saved and not Path(name).is_dir():
             model.settings.training = {"base_model": name}
+        if backbone.dtype != torch.float32:
+            model.settings.dtype = None
+        model.settings.max_length = max_length or model.settings.max_length
+        model.source, model._revision = name, model_kwargs.get("revision")
         return model
 
     @classmethod
@@ -104,7 +128,7 @@ class ProcessRewardModel:
         *,
         device: str | None = None,
         max_length: int | None = None,
-        attention: str = "portable",
+        attention: Attention = "auto",
         **model_kwargs: Any,
     ) -> Self:
         """Load a trained reward model or adapter, on a GPU if there is one.
@@ -116,19 +140,15 @@ class ProcessRewardModel:
             attention: See the class.
             **model_kwargs: As for `from_backbone`.
         """
-        if device or torch.cuda.is_available():
-            model_kwargs.setdefault("device_map", device or loading.default_device())
-        name, hub = _full_name(name), loading.hub_arguments(model_kwargs)
-        settings = find_settings(name, hub)
-        if settings is None and loading.is_authors_checkpoint(name, hub):
-            return cls.from_backbone(name, max_length=max_length, attention=attention, **model_kwargs)
-        if settings is None:
+        if device or default_device() != "cpu":
+            model_kwargs.setdefault("device_map", device or default_device())
+        name, hub = _full_name(name), hub_arguments(model_kwargs)
+        if not find_settings(name, hub) and not is_authors_checkpoint(name, hub):
             raise InputError(
                 f"{name} has no {SETTINGS_FILE}, so it is not a whole process reward model and its scores would mean "
                 f"nothing. To start training from it, use ProcessRewardModel.from_backbone({name!r})."
             )
-        backbone, processor = load_checkpoint(name, settings, **model_kwargs)
-        return cls(backbone, processor, settings, attention=attention)._loaded(max_length, model_kwargs)
+        return cls.from_backbone(name, max_length=max_length, attention=attention, **model_kwargs)
 
     @property
     def device(self) -> torch.device:
@@ -164,8 +184,30 @@ class ProcessRewardModel:
         self, problems: Iterable[Problem], *, on_overflow: OnOverflow = "error", token_budget: int | None = None
     ) -> Iterator[list[list[float]]]:
         """Yield `score`'s result for each problem, in order. Small problems share a forward pass."""
-        for outputs in self._run(problems, [self.settings.yes_id, self.settings.no_id], on_overflow, token_budget):
-            yield [torch.from_numpy(logits).double().softmax(dim=1)[:, 0].tolist() for logits in outputs]
+        encoded = encode_problems(self.prompt_format, problems, on_overflow)
+        for outputs in run_problems(self.runner(token_budget), encoded):
+            yield list(map(self.head.scores, outputs))
+
+    def incremental(
+        self,
+        question: str,
+        *,
+        images: Sequence[ImageInput] | None = None,
+        max_memory: int | None = None,
+        token_budget: int | None = None,
+    ) -> IncrementalScorer:
+        """A scorer for solutions that grow. Its `score(candidates)` computes only what it has not seen.
+
+        Args:
+            question: The problem's text.
+            images: The problem's images.
+            max_memory: The most bytes that it keeps between calls. By default 2 GiB, or a quarter of the GPU's free
+                memory if that is less.
+            token_budget: As for `score`.
+        """
+        return IncrementalScorer(
+            self, Problem(question, [], () if images is None else images), max_memory, token_budget
+        )
 
     def rank(
         self,
@@ -175,25 +217,40 @@ class ProcessRewardModel:
         images: Sequence[ImageInput] | None = None,
         rule: Rule = "mean",
         top_k: int | None = None,
-        **score_kwargs: Any,
+        on_overflow: OnOverflow = "error",
+        token_budget: int | None = None,
     ) -> Ranking:
-        """The `top_k` candidates (all by default), best first by `rule`. The other arguments are those of `score`."""
-        problem = Problem(question, candidates, () if images is None else images)
-        (ranking,) = self.rank_many([problem], rule=rule, **score_kwargs)
-        return Ranking(ranking[:top_k])
+        """The `top_k` candidates (all by default), best first by `rule`. The other arguments are those of `score`.
 
-    def rank_many(self, problems: Iterable[Problem], *, rule: Rule = "mean", **score_kwargs: Any) -> list[Ranking]:
-        """One ranking for each problem, in order."""
+        A candidate is scored only for as long as it can reach the top k, which changes nothing in the result.
+        """
+        problems = [Problem(question, candidates, () if images is None else images)]
+        return self.rank_many(problems, rule=rule, top_k=top_k, on_overflow=on_overflow, token_budget=token_budget)[0]
+
+    def rank_many(
+        self,
+        problems: Iterable[Problem],
+        *,
+        rule: Rule = "mean",
+        top_k: int | None = None,
+        on_overflow: OnOverflow = "error",
+        token_budget: int | None = None,
+    ) -> list[Ranking]:
+        """`rank`'s result for each problem, in order."""
         check_choice("rule", rule, tuple(RULES))
-        problems = list(problems)
+        if top_k is not None and top_k < 0:
+            raise InputError(f"top_k is {top_k}; it must be at least 0.")
+        problems, runner = list(problems), self.runner(token_budget)
+        encoded = encode_problems(self.prompt_format, problems, on_overflow)
+        scores = ranking_scores(runner, encoded, self.head.scores, rule, top_k)
         return [
-            rank_scores(scores, problem.steps, rule=rule, threshold=self.settings.threshold)
-            for problem, scores in zip(problems, self.score_many(problems, **score_kwargs), strict=True)
+            Ranking(rank_scores(own, problem.steps, rule=rule, threshold=self.settings.threshold)[:top_k])
+            for problem, own in zip(problems, list(scores), strict=True)
         ]
 
     def hidden_states(self, problems: Iterable[Problem]) -> Iterator[list[np.ndarray]]:
         """Yield for each problem one array of shape (steps, hidden size) per candidate; NaN past the length limit."""
-        return self._run(problems, None, "nan", None)
+        return run_problems(self.runner(hidden=True), encode_problems(self.prompt_format, problems, "nan"))
 
     @property
     def add_scores(self) -> ScoreColumn:
@@ -208,31 +265,46 @@ class ProcessRewardModel:
             alpha: Its scale; twice the rank by default.
             dropout: Dropout on its input.
         """
+        return self.add_adapter(LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, lora_dropout=dropout))
+
+    def add_adapter(self, peft_config: LoraConfig) -> Self:
+        """Like `add_lora`, with any of PEFT's LoRA options. Without `target_modules` it covers the same layers."""
         if isinstance(self.backbone, PeftModel):
             raise InputError("This model already has an adapter; call merge_lora() first.")
-        config = lora_config(self.backbone, self.settings.marker_id, rank, alpha or 2 * rank, dropout)
-        self.backbone = get_peft_model(self.backbone, config, revision=self._revision)
+        config = adapters.completed_config(peft_config, self.backbone, self.settings.marker_id)
+        self.backbone = get_peft_model(self.backbone, config, revision=self._revision).train(self.backbone.training)
+        self.head = install_head(self.engine.backbone, self.settings)
+        self.weights_changed()
         return self
 
     def merge_lora(self) -> Self:
-        """Fold the adapter into the backbone, so that the model saves as a full stock checkpoint."""
+        """Fold the adapter into the backbone, so that the model saves as a full stock checkpoint.
+
+        The result is float32, and loads so by default: in 16 bits, most of the adapter would be rounded away.
+        """
         if not isinstance(self.backbone, PeftModel):
             raise InputError("This model has no adapter to merge.")
-        self.backbone = self.backbone.merge_and_unload().requires_grad_(True)
+        self.backbone = adapters.merged(self.backbone)
+        self.head = install_head(self.backbone, self.settings)
+        self.settings.dtype, self.settings.quantization = "float32", None
         self.weights_changed()
         return self
 
     def weights_changed(self) -> None:
-        """Note that the backbone no longer equals its stored copy, at which a later adapter would otherwise point."""
-        self.backbone.name_or_path = ""
+        """Call this after changing weights by hand. Incremental scorers then forget what they computed."""
+        self.weights_version += 1
+        if not isinstance(self.backbone, PeftModel):
+            # A later adapter must not point at the stored copy.
+            self.backbone.name_or_path = ""
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast the backbone, like `torch.nn.Module.to`."""
         self.backbone.to(*args, **kwargs)
+        self.weights_version += 1
         return self
 
     def save_pretrained(self, save_directory: StrPath) -> None:
-        """Write the backbone or its adapter, the processor and the settings. Stock transformers loads the folder."""
+        """Write the backbone or its adapter, the processor and the settings, as transformers and PEFT store them."""
         save_checkpoint(Path(save_directory), self.backbone, self.processor, self.settings)
 
     def push_to_hub(
@@ -251,28 +323,17 @@ class ProcessRewardModel:
             self.save_pretrained(folder)
             return push_model_folder(Path(folder), repo, commit_message=commit_message, base_model=base_model)
 
-    def _loaded(self, max_length: int | None, model_kwargs: dict[str, Any]) -> Self:
-        if max_length is not None and max_length < 1:
-            raise InputError(f"max_length is {max_length}; it must be at least 1.")
-        self.settings.max_length = max_length or self.settings.max_length
-        self._revision = model_kwargs.get("revision")
-        return self
-
-    def _run(
-        self, problems: Iterable[Problem], head_rows: list[int] | None, on_overflow: OnOverflow, budget: int | None
-    ) -> Iterator[list[np.ndarray]]:
-        return run_problems(
-            self.backbone,
-            self.encoder,
-            self.step_forward,
-            problems,
-            head_rows=head_rows,
-            token_budget=budget or default_token_budget(self.backbone.device),
-            on_overflow=on_overflow,
-        )
+    def runner(self, token_budget: int | None = None, *, hidden: bool = False) -> Runner:
+        """What runs the passes of a scoring call. By default their size follows the memory that is free now."""
+        if token_budget is not None and token_budget < 1:
+            raise InputError(f"token_budget is {token_budget}; it must be at least 1.")
+        stock = self.engine.backbone
+        budget = token_budget or scoring_budget(TokenBytes.of(stock.config, stock.dtype), stock.device)
+        columns = stock.config.get_text_config().hidden_size if hidden else self.head.columns
+        return Runner(self.backbone, self.engine, budget, columns, hidden)
 
     def __repr__(self) -> str:
-        path = "shared prefix" if self.step_forward.family else "plain"
+        path = {"packed": "shared prefix", "copied": "copied prefix"}.get(self.engine.family.sharing, "plain")
         return f"ProcessRewardModel({self.backbone.config.model_type}, {self.backbone.device}, {path})"
 
 
@@ -280,8 +341,3 @@ def _full_name(name: StrPath) -> str:
     """A Hub id, or a folder's absolute path, which an adapter can find from anywhere."""
     folder = Path(name).expanduser()
     return str(folder.resolve()) if folder.is_dir() else os.fspath(name)
-
-
-def default_token_budget(device: torch.device) -> int:
-    """Tokens per forward pass: enough to fill a GPU, or few enough for a CPU's cache."""
-    return 2048 if device.type == "cpu" else 16384

@@ -1,22 +1,19 @@
-"""The one place where images, a question and steps become token ids."""
+"""Prompt formats: the one place where images, a question and steps become token ids."""
 
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
-from tokenizers import AddedToken
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from tokenizers import AddedToken, Tokenizer
+from transformers import ProcessorMixin
 
 from hf_bis.data.images import ImageInput, load_image
 from hf_bis.errors import InputError
+from hf_bis.modeling.backbones.processors import Processor, tokenizer_of
 from hf_bis.modeling.settings import PRMSettings
-
-Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 
 _TURN_START = "HFBISTURNSTART"
 # No real tokenizer averages more than this, so longer text is past the limit before it is tokenised.
@@ -24,18 +21,19 @@ _MAX_CHARS_PER_TOKEN = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Head:
-    """The chat template's tokens, image tokens included, that open every rollout of a question.
+class Prefix:
+    """What comes before the first step of every rollout of a question: the template, the images and the question.
 
     Attributes:
         ids: Shape (tokens,).
-        token_types: The processor's other outputs with one value per token, such as `mm_token_type_ids`.
-        image_grid: Each image's size in patches, shape (images, 3), for backbones that need it.
+        token_types: The processor's outputs with one value per token, such as `mm_token_type_ids`. They are 0 for
+            text, and end with the template.
+        image_inputs: The processor's image tensors.
     """
 
     ids: np.ndarray
     token_types: dict[str, np.ndarray]
-    image_grid: np.ndarray | None
+    image_inputs: dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +42,7 @@ class EncodedRollout:
 
     Attributes:
         ids: Shape (tokens,).
-        markers: The position of the marker of each step that fits the length limit, shape (steps,).
+        markers: The position at which each step that fits the length limit is read, shape (steps,).
         cut: How many steps at the end did not fit.
     """
 
@@ -52,51 +50,66 @@ class EncodedRollout:
     markers: np.ndarray
     cut: int
 
+    def first_steps(self, count: int) -> "EncodedRollout":
+        """Its beginning, up to the end of step number `count`."""
+        return EncodedRollout(self.ids[: self.markers[count - 1] + 1], self.markers[:count], 0)
+
 
 @dataclass(frozen=True, eq=False)
 class EncodedGroup:
-    """The rollouts of one question, with the images that they share."""
+    """The rollouts of one question."""
 
-    head: Head
-    image_inputs: dict[str, torch.Tensor]
+    prefix: Prefix
     rollouts: list[EncodedRollout]
 
 
-def tokenizer_of(processor: Processor) -> PreTrainedTokenizerBase:
-    """The tokenizer of a processor. A text-only model's processor is its tokenizer."""
-    return getattr(processor, "tokenizer", processor)
+class MarkerFormat:
+    """The paper's format: one assistant turn that holds the question, and each step followed by a marker token.
 
-
-class PromptEncoder:
-    """Encodes for training and for scoring.
-
-    The template and the user's text are tokenised apart, and step positions are carried beside the ids, so no text
-    can become a control token or gain a score.
+    The template, the question and each step are tokenised apart, and step positions are carried beside the ids. So
+    steps can be added later, and no text can become a control token or gain a score.
     """
 
     def __init__(self, processor: Processor, settings: PRMSettings) -> None:
         self.processor = processor
         self.settings = settings
         self.takes_images = isinstance(processor, ProcessorMixin)
+        self._text_tokenizer = _without_control_tokens(tokenizer_of(processor).backend_tokenizer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copied tokenizer would read control tokens in text again.
+        return type(self), (self.processor, self.settings)
 
     def encode(self, question: str, rollouts: Sequence[Sequence[str]], images: Sequence[ImageInput]) -> EncodedGroup:
         """Encode the rollouts of one question, leaving out the last steps of those past the length limit."""
+        return self.encode_steps(self.encode_prefix(question, images), rollouts)
+
+    def encode_prefix(self, question: str, images: Sequence[ImageInput]) -> Prefix:
+        """Load and prepare the images, and encode all that comes before the first step."""
         if images and not self.takes_images:
             raise InputError(
                 "This is a text-only model and the input has images. Use an image-text backbone, or leave the "
                 'images out (--column images= or columns={"images": None}).'
             )
-        settings = self.settings
-        head, image_inputs = self._encode_head([load_image(image) for image in images])
-        # The space before the first step belongs to that step's first token.
-        lead_in = settings.process_prefix.rstrip(" ")
-        first = settings.process_prefix[len(lead_in) :]
-        texts = [f"{self._turn_space}{settings.question_prefix}{question.strip()}{lead_in}"]
-        for steps in rollouts:
-            texts += [(settings.step_separator if index else first) + step.strip() for index, step in enumerate(steps)]
+        template = self._template(len(images))
+        # A space belongs to the first token of the text that follows it.
+        opening = template.rstrip(" ")
+        pictures = {"images": [[load_image(image) for image in images]]} if images else {}
+        outputs = dict(self.processor(text=[opening], **pictures, add_special_tokens=False, return_tensors="pt"))
+        ids = outputs.pop("input_ids")[0].numpy().astype(np.int64)
+        outputs.pop("attention_mask", None)
+        token_types = {name: outputs.pop(name)[0].numpy() for name in list(outputs) if name.endswith("token_type_ids")}
+        text = f"{self.settings.question_prefix}{question.strip()}{self.settings.process_prefix.rstrip(' ')}"
+        (own,) = self._tokenize([template[len(opening) :] + text])
+        return Prefix(np.append(ids, np.array(own, np.int64)), token_types if self.takes_images else {}, outputs)
+
+    def encode_steps(self, prefix: Prefix, rollouts: Sequence[Sequence[str]]) -> EncodedGroup:
+        """Continue a prefix with the steps of each rollout."""
+        lead_in, separator = self.settings.process_prefix, self.settings.step_separator
+        first = lead_in[len(lead_in.rstrip(" ")) :]
+        texts = [(separator if at else first) + step.strip() for steps in rollouts for at, step in enumerate(steps)]
         pieces = iter(self._tokenize(texts))
-        prefix = np.concatenate([head.ids, np.array(next(pieces), dtype=np.int64)])
-        return EncodedGroup(head, image_inputs, [self._join(prefix, [next(pieces) for _ in each]) for each in rollouts])
+        return EncodedGroup(prefix, [self._join(prefix.ids, [next(pieces) for _ in steps]) for steps in rollouts])
 
     def _join(self, prefix: np.ndarray, steps: list[list[int]]) -> EncodedRollout:
         ends = len(prefix) + np.cumsum([len(step) + 1 for step in steps], dtype=np.int64)
@@ -108,28 +121,10 @@ class PromptEncoder:
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
         limit = self.settings.max_length
         too_long = [len(text) > limit * _MAX_CHARS_PER_TOKEN for text in texts]
-        # Set on each call, because pickling for loader workers drops it.
-        self._text_tokenizer.encode_special_tokens = True
         encodings = self._text_tokenizer.encode_batch_fast(
             ["" if long else text for text, long in zip(texts, too_long, strict=True)], add_special_tokens=False
         )
         return [[0] * limit if long else each.ids for each, long in zip(encodings, too_long, strict=True)]
-
-    @cached_property
-    def _text_tokenizer(self) -> Any:
-        tokenizer = copy.deepcopy(tokenizer_of(self.processor).backend_tokenizer)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        # Only special tokens can be switched off, and some templates' tokens, like <think>, are not marked so.
-        added = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.content.strip()]
-        tokenizer.add_special_tokens([AddedToken(content, special=True, normalized=False) for content in added])
-        return tokenizer
-
-    @cached_property
-    def _turn_space(self) -> str:
-        """Spaces that the template puts before the assistant's text. They tokenise with that text."""
-        template = self._template(0)
-        return template[len(template.rstrip(" ")) :]
 
     def _template(self, image_count: int) -> str:
         """The chat template up to where the assistant's text starts."""
@@ -143,12 +138,16 @@ class PromptEncoder:
             turns.append({"role": role, "content": content})
         return self.processor.apply_chat_template(turns, tokenize=False).partition(_TURN_START)[0]
 
-    def _encode_head(self, images: list[Image.Image]) -> tuple[Head, dict[str, torch.Tensor]]:
-        image_arguments = {"images": [images]} if images else {}
-        text = self._template(len(images)).rstrip(" ")
-        outputs = dict(self.processor(text=[text], **image_arguments, add_special_tokens=False, return_tensors="pt"))
-        ids = outputs.pop("input_ids")[0].numpy().astype(np.int64)
-        outputs.pop("attention_mask", None)
-        token_types = {name: outputs.pop(name)[0].numpy() for name in list(outputs) if name.endswith("token_type_ids")}
-        grid = outputs["image_grid_thw"].numpy() if "image_grid_thw" in outputs else None
-        return Head(ids, token_types if self.takes_images else {}, grid), outputs
+
+PROMPT_FORMATS = {"marker": MarkerFormat}
+
+
+def _without_control_tokens(original: Tokenizer) -> Tokenizer:
+    tokenizer = copy.deepcopy(original)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # Only special tokens can be switched off, and some templates' tokens, like <think>, are not marked so.
+    added = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.content.strip()]
+    tokenizer.add_special_tokens([AddedToken(content, special=True, normalized=False) for content in added])
+    tokenizer.encode_special_tokens = True
+    return tokenizer

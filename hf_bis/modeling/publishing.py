@@ -12,18 +12,10 @@ from hf_bis.data.image_references import ABSOLUTE_PATH
 from hf_bis.errors import InputError
 from hf_bis.io.cards import join_card, render_section, with_section
 from hf_bis.io.repo import Repo
+from hf_bis.modeling.checkpoints import ADAPTER_FILE, is_weights_file
+from hf_bis.modeling.settings import METRIC_NAMES, SETTINGS_FILE
 
-SETTINGS_FILE = "prm_config.json"
-ADAPTER_FILE = "adapter_config.json"
-METRIC_NAMES = {"overall_f1": "Overall F1", "pooled_macro_f1": "Pooled macro-F1", "auc": "Step AUC", "loss": "Loss"}
-
-_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json")
 _PRIVATE_KEYS = ("token", "use_auth_token", "_name_or_path", "name_or_path", "cache_dir")
-
-
-def is_weights_file(name: str) -> bool:
-    """Whether a file left from an earlier model could be loaded in place of, or on top of, a new one."""
-    return _WEIGHTS.fullmatch(name) is not None
 
 
 def check_adapter_base(base: str | None, repo: Repo) -> None:
@@ -76,7 +68,9 @@ def _model_header(header: dict[str, Any], repo_id: str, training: dict[str, Any]
     index = header.pop("model-index", None) or [{"name": repo_id.partition("/")[2], "results": []}]
     index[0]["results"] = [each for each in index[0].get("results", []) if each.get("source") != source]
     for name, metrics in training.get("metrics", {}).items():
-        values = [{"type": key, "name": METRIC_NAMES[key], "value": value} for key, value in metrics.items()]
+        values = [
+            {"type": key, "name": title, "value": metrics[key]} for key, title in METRIC_NAMES.items() if key in metrics
+        ]
         index[0]["results"].append(
             {
                 "task": {"type": "token-classification", "name": "Step correctness"},

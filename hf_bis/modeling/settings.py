@@ -1,15 +1,18 @@
 """The block of settings that makes a stock backbone a process reward model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from hf_bis.errors import InputError
 
-FORMAT_VERSION = 1
+SETTINGS_FILE = "prm_config.json"
+FORMAT_VERSION = 2
 MARKER = "<prm>"
+DEFAULT_THRESHOLD = 0.5
+METRIC_NAMES = {"overall_f1": "Overall F1", "pooled_macro_f1": "Pooled macro-F1", "auc": "Step AUC", "loss": "Loss"}
 
 
 @dataclass
@@ -20,37 +23,46 @@ class PRMSettings:
         marker_id: The token after each step, at which the step is scored.
         yes_id: The language head's row for a right step.
         no_id: The language head's row for a wrong step.
+        prompt_format: How a question and steps become tokens.
+        head: How a hidden state becomes a step's score.
         question_prefix: Text before the question.
         process_prefix: Text between the question and the first step.
         step_separator: Text between a marker and the next step.
         images_in: The turn that holds the images. The paper's authors' code puts them in the assistant's.
         max_length: The most tokens in one rollout, its images and question included.
-        threshold: A step that scores at least this is predicted right.
+        threshold: A step that scores at least this is predicted right. Training sets it back to 0.5.
+        dtype: The precision in which to load weights that 16 bits would spoil, as those of a merged adapter.
+        quantization: The bitsandbytes settings of the base under an adapter.
         training: What the trainer recorded for the model card.
     """
 
     marker_id: int
     yes_id: int
     no_id: int
+    prompt_format: Literal["marker"] = "marker"
+    head: Literal["yes-no"] = "yes-no"
     question_prefix: str = "Question: "
     process_prefix: str = "\nProcess: "
     step_separator: str = "\n\n"
     images_in: str = "user"
     max_length: int = 8192
-    threshold: float = 0.5
+    threshold: float = DEFAULT_THRESHOLD
+    dtype: Literal["float32"] | None = None
+    quantization: dict[str, Any] | None = None
     training: dict[str, Any] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
 
 def read_settings(path: Path) -> PRMSettings:
-    """Read a settings file, refusing one from a later release."""
+    """Read a settings file of this or an earlier format version."""
     try:
         stored = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-        if stored.get("format_version") != FORMAT_VERSION:
+        if stored.get("format_version") not in (1, FORMAT_VERSION):
             raise InputError(
                 f"{path} has format version {stored.get('format_version')}, and this release of hf_bis reads "
-                f"version {FORMAT_VERSION}. Upgrade hf_bis."
+                f"versions up to {FORMAT_VERSION}. Upgrade hf_bis."
             )
-        return msgspec.convert(stored, PRMSettings)
+        # Version 1 had one prompt format and one head, which are the defaults of the fields that it lacks.
+        return replace(msgspec.convert(stored, PRMSettings), format_version=FORMAT_VERSION)
     except msgspec.DecodeError as error:
         raise InputError(f"{path} is damaged: {error}.") from error

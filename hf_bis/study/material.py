@@ -16,7 +16,7 @@ from hf_bis.data.problems import Problem
 from hf_bis.data.rollout_problems import group_by_question, problem_of
 from hf_bis.errors import InputError
 from hf_bis.evaluation.benchmark import question_keys
-from hf_bis.training.preparation import labelled_problems
+from hf_bis.training.evaluation import labelled_problems
 
 
 @dataclass(frozen=True)

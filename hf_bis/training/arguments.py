@@ -9,7 +9,7 @@ import torch
 from transformers import TrainingArguments
 
 from hf_bis.errors import InputError, check_choice
-from hf_bis.modeling.backbones.loading import has_bfloat16_gpu
+from hf_bis.modeling.devices import has_bfloat16_gpu
 
 PAPER_ROLLOUTS_PER_UPDATE = 512
 _MICRO_BATCH = 32
@@ -31,7 +31,7 @@ class PRMTrainingArguments(TrainingArguments):
     rollouts_per_update: int | None = _option(
         None, "Rollouts in one optimizer update, over all processes. Default 512."
     )
-    token_budget: int | None = _option(None, "Tokens in one forward pass. Default 16384 on a GPU, 2048 on a CPU.")
+    token_budget: int | None = _option(None, "Tokens in one forward pass. Default: by the GPU's memory; 2048 on a CPU.")
     group_by_question: bool = _option(True, "Keep a question's rollouts together, so that its prefix is computed once.")
     labels: str = _option("hard", "hard: 1 above label_threshold, else 0. soft: the MC score itself.")
     label_threshold: float = _option(0.0, "A step is right when its MC score is above this.")
@@ -47,8 +47,10 @@ class PRMTrainingArguments(TrainingArguments):
     per_device_train_batch_size: int | None = _option(None, "Rollouts that a process prepares at once.")
     gradient_accumulation_steps: int | None = _option(None, "Such batches per process in one update.")
     bf16: bool | None = _option(None, "Mixed bfloat16 precision. Default on for a GPU that supports it.")
-    dataloader_num_workers: int | None = _option(None, "Processes that prepare images. Default 4 on a GPU, else 0.")
-    activation_checkpointing: bool | None = _option(None, "Recompute activations in backward. Default on for a GPU.")
+    dataloader_num_workers: int | None = _option(None, "Threads that prepare images. Default 4 on a GPU, else 0.")
+    activation_checkpointing: bool | None = _option(
+        None, "Recompute activations in backward. Default: those that do not fit the GPU."
+    )
     use_cpu: bool = _option(False, "Train on the CPU although there is a GPU.")
     logging_steps: float = _option(1, "Updates between logs.")
     save_steps: float = _option(50, "Updates between checkpoints.")
@@ -71,17 +73,22 @@ class PRMTrainingArguments(TrainingArguments):
             self.bf16 = on_gpu and not self.fp16 and has_bfloat16_gpu()
         if self.dataloader_num_workers is None:
             self.dataloader_num_workers = 4 if on_gpu else 0
-        by_default = self.activation_checkpointing is None and vars(self)["gradient_checkpointing"] is None
-        if by_default:
-            self.activation_checkpointing = on_gpu
+        as_needed = self.activation_checkpointing is None and vars(self)["gradient_checkpointing"] is None
         # Without this, accelerate runs each process that torchrun starts on a CPU as a training of its own.
         if not torch.accelerator.is_available():
             self.use_cpu = True
         super().__post_init__()
-        # FSDP can do the checkpointing itself, and `Trainer` refuses to have both.
+        if self.fsdp_plugin_args and "state_dict_type" not in self.fsdp_config and not self.save_only_model:
+            # A whole state dict passes through one process's memory, and the checkpoint holds its weights twice.
+            self.fsdp_plugin_args["state_dict_type"] = "SHARDED_STATE_DICT"
+        # FSDP can do the checkpointing itself.
         by_fsdp = (self.fsdp_plugin_args or {}).get("activation_checkpointing")
-        if by_default and (by_fsdp or os.environ.get("FSDP_ACTIVATION_CHECKPOINTING", "").lower() == "true"):
-            self.activation_checkpointing = self.gradient_checkpointing = False
+        if as_needed and not (by_fsdp or os.environ.get("FSDP_ACTIVATION_CHECKPOINTING", "").lower() == "true"):
+            self.activation_checkpointing = self.gradient_checkpointing = None
+        if self.deepspeed_plugin and self.deepspeed_plugin.zero_stage == 3:
+            # Without it, saving the model writes no weights.
+            zero = self.deepspeed_plugin.deepspeed_config["zero_optimization"]
+            zero["stage3_gather_16bit_weights_on_model_save"] = True
 
     def _size_updates(self) -> None:
         total, batch, accumulation = (

@@ -1,24 +1,17 @@
-"""Turns rollouts into packs with their targets. This runs in the loader's workers."""
+"""Turns rollouts into packs with their targets. This runs on the loader's threads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from PIL import Image
-from torch.utils.data import DataLoader
 
-from hf_bis.data.dataset_rows import rollout_tables
 from hf_bis.data.problems import Problem
-from hf_bis.data.rollout_problems import group_by_question, problem_of
-from hf_bis.errors import InputError
 from hf_bis.modeling.backbones.families import Family
 from hf_bis.modeling.engine.packing import Pack, make_packs
-from hf_bis.modeling.prompts import EncodedGroup, PromptEncoder
-from hf_bis.training.schedule import Schedule
+from hf_bis.modeling.prompts import EncodedGroup, MarkerFormat
 
 FILLER = -1
 
@@ -52,24 +45,26 @@ class Collator:
     """Encodes and packs labelled problems.
 
     Attributes:
-        encoder: The model's encoder.
+        prompt_format: The model's prompt format.
         family: How its backbone packs.
         token_budget: The most tokens in a pack.
         always_images: Give every pack an image, so that all processes run the same modules.
         pixel_dtype: Pixels are cast to it early, which halves what waits in memory.
+        pin_for: The CUDA device for which to pin pixels in memory, so that copying them does not stall it.
     """
 
-    encoder: PromptEncoder
-    family: Family | None
+    prompt_format: MarkerFormat
+    family: Family
     token_budget: int
     always_images: bool
     pixel_dtype: torch.dtype
+    pin_for: torch.device | None = None
 
     def __call__(self, problems: Sequence[Problem], targets: Sequence[Sequence[Sequence[float]]]) -> MicroBatch:
         groups = [self._encode(problem) for problem in problems]
         packs = list(make_packs(groups, self.family, self.token_budget))
         if self.always_images:
-            packs = [pack if pack.image_inputs else self._with_filler(pack) for pack in packs]
+            packs = [pack if pack.prefixes_with_images else self._with_filler(pack) for pack in packs]
 
         def pack_targets(pack: Pack) -> np.ndarray:
             rows = [
@@ -86,102 +81,30 @@ class Collator:
     @cached_property
     def filler(self) -> Pack:
         """A pass without loss, for a process that has less to do than the others."""
-        encoder = PromptEncoder(self.encoder.processor, replace(self.encoder.settings, max_length=10**6))
+        own = self.prompt_format
+        unlimited = type(own)(own.processor, replace(own.settings, max_length=10**6))
         images = [Image.new("RGB", (56, 56), "white")] if self.always_images else []
-        (pack,) = make_packs([encoder.encode("", [["."]], images)], self.family, self.token_budget)
+        (pack,) = make_packs([unlimited.encode("", [["."]], images)], self.family, self.token_budget)
         return replace(pack, branches=[replace(pack.branches[0], group=FILLER)])
 
     def _with_filler(self, pack: Pack) -> Pack:
-        return Pack([*pack.branches, *self.filler.branches], self.filler.image_inputs)
+        return Pack([*pack.branches, *self.filler.branches])
 
     def _encode(self, problem: Problem) -> EncodedGroup:
         with problem.named_errors():
-            group = self.encoder.encode(problem.question, problem.steps, problem.images)
-        pixels = {
-            name: each.to(self.pixel_dtype) for name, each in group.image_inputs.items() if each.is_floating_point()
-        }
-        return replace(group, image_inputs=group.image_inputs | pixels)
+            group = self.prompt_format.encode(problem.question, problem.steps, problem.images)
+        images = {name: self._stored(each) for name, each in group.prefix.image_inputs.items()}
+        return replace(group, prefix=replace(group.prefix, image_inputs=images))
+
+    def _stored(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to(self.pixel_dtype) if tensor.is_floating_point() else tensor
+        if self.pin_for is None:
+            return tensor
+        # A new thread starts on the first GPU, where pinning would open a context for every process.
+        with torch.cuda.device(self.pin_for):
+            return tensor.pin_memory()
 
 
 def label_targets(problem: Problem) -> list[list[float]]:
     """A problem's step labels as targets."""
     return [[(label + 1) / 2 if label else np.nan for label in labels] for labels in problem.step_labels or ()]
-
-
-class _Batches(torch.utils.data.Dataset):
-    """Maps a sampler's item to a micro-batch. A user's error is returned, so that it comes without a traceback."""
-
-    collator: Collator
-
-    def __getitem__(self, item: Any) -> MicroBatch | InputError:
-        try:
-            return self.build(item)
-        except InputError as error:
-            return error
-
-    def build(self, item: Any) -> MicroBatch:
-        raise NotImplementedError
-
-
-@dataclass
-class TrainingBatches(_Batches):
-    """Micro-batches from the positions of rollouts in a dataset."""
-
-    dataset: Dataset
-    size: int
-    collator: Collator
-    soft: bool
-    label_threshold: float
-
-    def __len__(self) -> int:
-        return self.size
-
-    def build(self, item: np.ndarray) -> MicroBatch:
-        groups = group_by_question(row for table in rollout_tables(self.dataset, item) for row in table.to_pylist())
-        problems = [problem_of(group, self.label_threshold) for group in groups]
-        if self.soft:
-            return self.collator(problems, [[row["mc_scores"] for row in group] for group in groups])
-        return self.collator(problems, list(map(label_targets, problems)))
-
-
-@dataclass
-class EvaluationBatches(_Batches):
-    """Micro-batches from the positions of labelled problems in a list."""
-
-    problems: Sequence[Problem]
-    collator: Collator
-
-    def __len__(self) -> int:
-        return len(self.problems)
-
-    def build(self, item: np.ndarray) -> MicroBatch:
-        problems = [self.problems[index] for index in item]
-        return self.collator(problems, list(map(label_targets, problems)))
-
-
-class BatchLoader(DataLoader):
-    """Loads the micro-batches of a `Schedule`, an update ahead. The schedule already divides work among processes."""
-
-    dataset: "_Batches"
-
-    def __init__(self, batches: _Batches, schedule: Schedule, workers: int, context: str | None) -> None:
-        self.schedule = schedule
-        super().__init__(
-            batches,
-            batch_size=None,
-            sampler=schedule,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            prefetch_factor=max(-(-schedule.accumulation // workers), 2) if workers else None,
-            multiprocessing_context=context if workers else None,
-            # Its own generator, so that starting a pass does not shift the random numbers of dropout.
-            generator=torch.Generator(),
-        )
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch's order."""
-        self.schedule.epoch = epoch
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

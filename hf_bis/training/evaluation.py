@@ -1,40 +1,101 @@
-"""Step metrics during training."""
+"""Evaluation sets, and step metrics during training."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
+from datasets import Dataset
 
+from hf_bis.data.dataset_rows import as_rollouts, numbered, rollout_tables, visible_rows
+from hf_bis.data.images import image_key
+from hf_bis.data.problems import Problem
+from hf_bis.data.rollout_problems import rollouts_as_problems
+from hf_bis.errors import InputError, check_choice
 from hf_bis.evaluation.step_metrics import step_metrics
 from hf_bis.modeling.engine.packing import Pack
+from hf_bis.modeling.heads import YesNoHead
+from hf_bis.modeling.settings import METRIC_NAMES
 from hf_bis.training.batches import FILLER
-from hf_bis.training.loss import summed_step_loss
 
-# One solution's log-odds, its targets and its source.
+# The head's outputs for one solution, its targets and its source.
 Solution = tuple[np.ndarray, np.ndarray, str]
 
 
-def solutions_in(pack: Pack, log_odds: np.ndarray, targets: np.ndarray, sources: list[str]) -> Iterator[Solution]:
+@dataclass(frozen=True)
+class EvaluationSet:
+    """Labelled problems, and the share of them whose question and images are in the training set."""
+
+    problems: list[Problem]
+    trained_on: float
+
+
+def labelled_problems(data: Any, label_threshold: float) -> list[Problem]:
+    """An evaluation set, given as rollouts or as the result of `load_problems`."""
+    problems = rollouts_as_problems(rollout_tables(data), label_threshold) if isinstance(data, Dataset) else list(data)
+    if not problems or not all(isinstance(each, Problem) and each.step_labels for each in problems):
+        raise InputError("An evaluation set is a Dataset of rollouts, or a list of problems with step labels.")
+    return problems
+
+
+def evaluation_set(data: Any, label_threshold: float, training: Dataset | None) -> EvaluationSet:
+    """Check an evaluation set, and warn if the model is trained on its questions."""
+    problems = labelled_problems(data, label_threshold)
+    seen = 0 if training is None else _count_in(training, problems)
+    if seen:
+        warnings.warn(
+            f"{seen:,} of the {len(problems):,} evaluation questions are in the training set, so the metrics flatter "
+            "the model. Hold questions out with split_by_question (--validation-fraction).",
+            stacklevel=3,
+        )
+    return EvaluationSet(problems, seen / len(problems))
+
+
+def full_metric_name(metric: str, set_names: Sequence[str]) -> str:
+    """The name under which `metric_for_best_model` is logged. With several sets, a bare name means the first."""
+    metric = metric.removeprefix("eval_")
+    if metric in METRIC_NAMES:
+        metric = f"{set_names[0]}_{metric}".lstrip("_")
+    choices = tuple(f"{prefix}_{name}".lstrip("_") for prefix in set_names for name in METRIC_NAMES)
+    check_choice("metric_for_best_model", metric, choices)
+    return metric
+
+
+def solutions_in(pack: Pack, outputs: np.ndarray, targets: np.ndarray, sources: list[str]) -> Iterator[Solution]:
     """Split a pack's outputs by rollout."""
-    start = 0
-    for branch in pack.branches:
-        end = start + len(branch.markers)
+    for branch, own, labels in zip(pack.branches, pack.split(outputs), pack.split(targets), strict=True):
         if branch.group != FILLER:
-            yield log_odds[start:end], targets[start:end], sources[branch.group]
-        start = end
+            yield own, labels, sources[branch.group]
 
 
-def evaluation_metrics(solutions: list[Solution], threshold: float) -> dict[str, Any]:
-    """The mean loss per labelled step, both F1 figures and the AUC."""
-    scores = [torch.from_numpy(log_odds).double().sigmoid().tolist() for log_odds, _, _ in solutions]
+def evaluation_metrics(solutions: list[Solution], head: YesNoHead, threshold: float) -> dict[str, float]:
+    """The mean loss per labelled step, both F1 figures, the AUC, and the threshold of the F1 figures."""
+    if not solutions:
+        raise InputError("No step of the evaluation set fits the model's max_length. Raise it.")
+    scores = [head.scores(outputs) for outputs, _, _ in solutions]
     labels = [np.nan_to_num(2 * targets - 1).astype(int).tolist() for _, targets, _ in solutions]
     metrics = step_metrics(scores, labels, [source for _, _, source in solutions], threshold)
-    log_odds, targets = (torch.from_numpy(np.concatenate([each[part] for each in solutions])) for part in (0, 1))
-    loss = float(summed_step_loss(log_odds, targets) / targets.isfinite().sum())
+    outputs, targets = (torch.from_numpy(np.concatenate([each[part] for each in solutions])) for part in (0, 1))
     return {
-        "loss": loss,
+        "loss": float(head.summed_loss(outputs, targets) / targets.isfinite().sum()),
         "overall_f1": metrics.overall_f1,
         "pooled_macro_f1": metrics.pooled_macro_f1,
         "auc": metrics.auc,
+        "threshold": threshold,
     }
+
+
+def _count_in(training: Dataset, problems: list[Problem]) -> int:
+    def key(question: str, images: Sequence[Any]) -> tuple[str, ...]:
+        return question.strip(), *map(image_key, images)
+
+    texts, trained = pa.array({each.question.strip() for each in problems}), set()
+    for table, numbers in numbered(*visible_rows(training)):
+        rows = as_rollouts(table, numbers)[0].select(["question", "images"])
+        alike = rows.filter(pc.is_in(pc.utf8_trim_whitespace(rows["question"]), texts))
+        trained |= {key(row["question"], row["images"]) for row in alike.to_pylist()}
+    return sum(key(each.question, each.images) in trained for each in problems)

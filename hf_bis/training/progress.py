@@ -37,14 +37,3 @@ class Progress(TrainerCallback):
             "tokens_per_second": round((self.tokens - tokens) / (now - then), 1),
             "rollouts_cut": self.cut,
         }
-
-
-class NoInputGradients(TrainerCallback):
-    """Activation checkpointing asks for gradients at every input, which sends backward through a frozen tower."""
-
-    def on_train_begin(self, args: Any, *_: Any, model: Any, **__: Any) -> None:
-        # Only the reentrant kind needs them, and it is torch's default when other options are given.
-        options = args.activation_checkpointing_kwargs or {}
-        others = options.keys() - {"every_n_layers", "offload"}
-        if args.activation_checkpointing and not options.get("use_reentrant", bool(others)):
-            model.disable_input_require_grads()

@@ -8,21 +8,13 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 import yaml
-from transformers import set_seed
 
-from hf_bis.curation.selection import select
-from hf_bis.curation.splitting import split_by_question
-from hf_bis.data.loading import load_rollouts
-from hf_bis.data.problem_files import load_problems
 from hf_bis.errors import InputError, refusals_as_input_errors
-from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PRMTrainingArguments
-from hf_bis.training.resuming import last_whole_checkpoint
-from hf_bis.training.trainer import PRMTrainer
 
 
 @dataclass
-class Recipe:
+class TrainingRecipe:
     """What to train, and on what. A recipe's other keys are fields of `PRMTrainingArguments`."""
 
     backbone: str = ""
@@ -40,16 +32,19 @@ class Recipe:
     eval_images: str | None = None
     validation_fraction: float | None = None
     max_length: int | None = None
-    attention: str = "portable"
+    attention: str = "auto"
+    load_in_4bit: bool = False
+    peft_config: dict | None = None
+    dry_run: bool = False
     processor_kwargs: dict = field(default_factory=dict)
     model_kwargs: dict = field(default_factory=dict)
 
 
-_TYPES = {each.name: each.type for kind in (PRMTrainingArguments, Recipe) for each in fields(kind) if each.init}
+_TYPES = {each.name: each.type for kind in (PRMTrainingArguments, TrainingRecipe) for each in fields(kind) if each.init}
 _TYPES |= dict.fromkeys(["resume_from_checkpoint", "fsdp"], bool | str | None)
 
 
-def read_settings(path: Path | None, flags: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+def read_settings(path: Path | None, flags: dict[str, Any]) -> tuple[TrainingRecipe, dict[str, Any]]:
     """The recipe and the training arguments from a YAML file and from flags, which beat it."""
     stored = _parse_yaml(path.read_bytes(), str(path)) or {} if path else {}
     if not isinstance(stored, dict):
@@ -64,7 +59,9 @@ def read_settings(path: Path | None, flags: dict[str, Any]) -> tuple[Recipe, dic
             settings[name] = _typed(name, value)
     if {"strategy", "alpha"} & settings.keys() and settings.get("fraction") is None:
         raise InputError("strategy and alpha choose a subset, so they need a fraction.")
-    recipe = Recipe(**{each.name: settings.pop(each.name) for each in fields(Recipe) if each.name in settings})
+    recipe = TrainingRecipe(
+        **{each.name: settings.pop(each.name) for each in fields(TrainingRecipe) if each.name in settings}
+    )
     needed = {"backbone": recipe.backbone, "dataset": recipe.dataset, "output-dir": settings.get("output_dir")}
     if missing := [name for name, value in needed.items() if not value]:
         raise InputError(f"Give --{missing[0]}, or {missing[0].replace('-', '_')} in the recipe.")
@@ -75,41 +72,6 @@ def make_arguments(settings: dict[str, Any]) -> PRMTrainingArguments:
     """Training arguments, with transformers' complaints about them as input errors."""
     with refusals_as_input_errors("use these settings"):
         return PRMTrainingArguments(**settings)
-
-
-def run_recipe(recipe: Recipe, settings: dict[str, Any]) -> PRMTrainer:
-    """Load, select, train, evaluate if there is an evaluation set, and save."""
-    args = make_arguments(settings)
-    if not args.resume_from_checkpoint and last_whole_checkpoint(Path(args.output_dir)):
-        raise InputError(
-            f"{args.output_dir} holds checkpoints. Pass --resume-from-checkpoint true, or another --output-dir."
-        )
-    if args.eval_strategy != "no" and not (recipe.eval_dataset or recipe.validation_fraction):
-        raise InputError("eval_strategy needs --eval-dataset or --validation-fraction.")
-    with args.main_process_first():
-        reading = {name: getattr(recipe, name) for name in ("images", "columns", "split", "revision", "on_invalid")}
-        rollouts = load_rollouts(recipe.dataset, recipe.config, **reading)
-    evaluation: dict[str, Any] = {}
-    if recipe.validation_fraction:
-        splits = split_by_question(rollouts, recipe.validation_fraction, seed=args.seed)
-        rollouts, evaluation["validation"] = splits["train"], splits["validation"]
-    if recipe.eval_dataset:
-        evaluation["test"] = load_problems(recipe.eval_dataset, images=recipe.eval_images)
-    if recipe.fraction is not None:
-        rollouts = select(rollouts, recipe.fraction, strategy=recipe.strategy, alpha=recipe.alpha).dataset  # type: ignore[arg-type]
-    set_seed(args.seed)
-    with refusals_as_input_errors(f"load {recipe.backbone}"):
-        options = {name: getattr(recipe, name) for name in ("processor_kwargs", "max_length", "attention")}
-        model = ProcessRewardModel.from_backbone(recipe.backbone, **options, **recipe.model_kwargs)
-    with refusals_as_input_errors("set up training"):
-        eval_dataset = evaluation if len(evaluation) > 1 else next(iter(evaluation.values()), None)
-        trainer = PRMTrainer(model, args, rollouts, eval_dataset)
-        trainer.get_optimizer_cls_and_kwargs(args, model.backbone)
-    trainer.train()
-    if evaluation and "metrics" not in model.settings.training:
-        trainer.evaluate()
-    trainer.save_model()
-    return trainer
 
 
 def _parse_yaml(text: str | bytes, where: str) -> Any:

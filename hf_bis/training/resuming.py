@@ -5,13 +5,21 @@ import re
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils.constants import FSDP_MODEL_NAME
+from peft import PeftConfig
 from torch import nn
 
 from hf_bis.errors import InputError
-from hf_bis.modeling.publishing import SETTINGS_FILE
-from hf_bis.modeling.settings import read_settings
+from hf_bis.modeling.checkpoints import ADAPTER_FILE
+from hf_bis.modeling.settings import SETTINGS_FILE, read_settings
+from hf_bis.training.run_record import adapter_arguments
 
-_FIXED = ("labels", "label_threshold", "rollouts_per_update", "group_by_question", "lora_rank", "seed", "data_seed")
+# The saved optimizer brings its own settings back, and the others decide which rollouts and labels come next.
+_FIXED = (
+    *("learning_rate", "weight_decay", "optim", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("lr_scheduler_type", "warmup_steps", "lora_rank", "lora_alpha", "freeze_vision_tower"),
+    *("labels", "label_threshold", "rollouts_per_update", "group_by_question", "seed", "data_seed"),
+)
 
 
 def checkpoint_to_resume(wanted: str | bool | None, output_dir: str, record: dict[str, Any]) -> str | None:
@@ -42,17 +50,20 @@ def _is_whole(checkpoint: Path) -> bool:
 
 def _check_same_run(checkpoint: Path, record: dict[str, Any]) -> None:
     """Raise if the checkpoint was trained on other rollouts, or on other labels or batches of them."""
-    # FSDP's sharded checkpoints hold no settings.
+    # Version 1 wrote no settings beside FSDP's shards.
     if not (checkpoint / SETTINGS_FILE).is_file():
         return
     stored = read_settings(checkpoint / SETTINGS_FILE).training
-    changed = [name for name in _FIXED if stored.get("arguments", {}).get(name) != record["arguments"].get(name)]
+    arguments = stored.get("arguments", {})
+    if (checkpoint / ADAPTER_FILE).is_file():
+        arguments |= adapter_arguments(PeftConfig.from_pretrained(str(checkpoint)))
+    changed = [name for name in _FIXED if arguments.get(name) != record["arguments"].get(name)]
     if stored.get("data", {}).get("digest") != record["data"]["digest"]:
         changed.insert(0, "rollouts")
     if changed:
         raise InputError(
             f"{checkpoint} was trained with other {changed[0]}, so this run cannot resume it. To train it further, "
-            "load it with from_pretrained and start a new run."
+            "start a new run from it, with from_pretrained or --backbone."
         )
 
 
@@ -66,3 +77,11 @@ def check_restored(model: nn.Module, load_result: Any) -> None:
             f"The checkpoint does not restore {len(lost)} weights, such as {lost[0]}. Resume from a checkpoint-N "
             "folder of the same model; to train an exported model further, load it with from_pretrained."
         )
+
+
+def match_fsdp_format(plugin: Any, checkpoint: str | None) -> None:
+    """Continue in the form that the checkpoint has: whole files, or shards."""
+    if checkpoint:
+        whole = Path(checkpoint, f"{FSDP_MODEL_NAME}.bin").is_file()
+        plugin.state_dict_config = plugin.optim_state_dict_config = None
+        plugin.set_state_dict_type("FULL_STATE_DICT" if whole else "SHARDED_STATE_DICT")

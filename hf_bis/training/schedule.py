@@ -40,6 +40,10 @@ class Schedule:
         full, rest = divmod(len(self.rows), self.per_update)
         return full * self.accumulation + self._micro_batches(rest)
 
+    def updates(self, epochs: float, max_steps: int) -> int:
+        """How many updates a run has, as `Trainer` counts them."""
+        return max_steps if max_steps > 0 else math.ceil(epochs * math.ceil(len(self.rows) / self.per_update))
+
     def __iter__(self) -> Iterator[np.ndarray]:
         order, batches = self._shuffled(), []
         for start in range(0, len(order), self.per_update):

@@ -24,8 +24,8 @@ def test_varlen_kernel_equals_portable_attention(tiny, family):
     results = []
     for attention in ("portable", "varlen"):
         model = tiny(family, device_map="cuda", dtype=torch.bfloat16, attention=attention)
-        group = model.encoder.encode(PROBLEM.question, PROBLEM.steps, PROBLEM.images)
-        (pack,) = make_packs([group], model.step_forward.family, 10**5)
+        group = model.prompt_format.encode(PROBLEM.question, PROBLEM.steps, PROBLEM.images)
+        (pack,) = make_packs([group], model.engine.family, 10**5)
         model.step_forward.log_odds(model.backbone, pack).sum().backward()
         gradient = torch.cat([p.grad.flatten().float() for p in model.backbone.parameters() if p.grad is not None])
         results.append((flat(next(model.score_many([PROBLEM], token_budget=150))), gradient))

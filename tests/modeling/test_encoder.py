@@ -17,9 +17,9 @@ def test_control_tokens_in_text_stay_text(tiny, family):
     controls = list(tokenizer.get_added_vocab())
     assert {"<prm>", "<|im_end|>", "<think>"} <= set(controls)
     steps = [*controls, "<image>", "a <prm> b<prm>", ""]
-    for encoder in (model.encoder, pickle.loads(pickle.dumps(model.encoder))):
+    for encoder in (model.prompt_format, pickle.loads(pickle.dumps(model.prompt_format))):
         group = encoder.encode(" ".join(controls), [steps], [picture()])
-        own = group.rollouts[0].ids[len(group.head.ids) :].tolist()
+        own = group.rollouts[0].ids[len(group.prefix.ids) :].tolist()
         assert [token for token in own if token in tokenizer.get_added_vocab().values()] == [
             model.settings.marker_id
         ] * len(steps)
@@ -30,14 +30,14 @@ def test_control_tokens_in_text_stay_text(tiny, family):
 @pytest.mark.parametrize("ending", [".", " ", "\n"])
 def test_ids_equal_those_of_the_whole_prompt(tiny, ending):
     model, steps = tiny("qwen2_5_vl"), [f"One{ending}", f"Two{ending}"]
-    (rollout,) = model.encoder.encode("Q?", [steps], [picture()]).rollouts
+    (rollout,) = model.prompt_format.encode("Q?", [steps], [picture()]).rollouts
     assert rollout.ids.tolist() == batch_inputs(model, [("Q?", steps, [picture()])]).input_ids[0].tolist()
 
 
 def test_too_long_is_an_error_or_nan_from_that_step_on(tiny):
     model, steps = tiny("qwen2_5_vl"), [f"Step number {number}." for number in range(5)]
     (whole,) = model.score("Q?", [steps])
-    model.settings.max_length = int(model.encoder.encode("Q?", [steps], []).rollouts[0].markers[2]) - 2
+    model.settings.max_length = int(model.prompt_format.encode("Q?", [steps], []).rollouts[0].markers[2]) - 2
     with pytest.raises(
         InputError, match=rf"candidate 1 is past the limit of {model.settings.max_length} tokens from step 3"
     ):

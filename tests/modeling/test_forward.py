@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.plain_model import batch_inputs, cached_prefix_scores, plain_log_odds, plain_scores
-from benchmarks.random_models import FAMILIES
+from benchmarks.random_models import FAMILIES, PACKED, TEXT_ONLY
 from hf_bis import Problem, ProcessRewardModel
 from hf_bis.modeling.engine.packing import make_packs
 from tests.samples import flat, picture
@@ -16,11 +16,15 @@ CANDIDATES = [
     ["Read the chart."],
     ["Read the chart.", "It shows 12.", "So 24."],
 ]
-WITH_IMAGES = [(family, count) for family in FAMILIES for count in (0, 1, 2) if family != "llama" or not count]
+WITH_IMAGES = [(family, count) for family in FAMILIES for count in (0, 1, 2) if family not in TEXT_ONLY or not count]
 
 
 def problem_with(count, question="How many?"):
     return Problem(question, CANDIDATES, [picture(seed + count, (80 + 60 * seed, 60)) for seed in range(count)])
+
+
+def log_odds(model, pack):
+    return -model.engine(model.backbone, pack).diff()[:, 0]
 
 
 def gradients(model, loss):
@@ -33,10 +37,10 @@ def check_against_plain(model, problems, tolerance):
     """Scores, and the gradients of one pack of all problems, against one stock forward pass per rollout."""
     for problem, scores in zip(problems, model.score_many(problems), strict=True):
         assert flat(scores) == pytest.approx(flat(plain_scores(model, problem, batch_size=1)), abs=1e-4)
-    groups = [model.encoder.encode(each.question, each.steps, each.images) for each in problems]
-    packs = list(make_packs(groups, model.step_forward.family, 10**6))
-    assert len(packs) == (1 if model.step_forward.family else len(problems))
-    packed = gradients(model, sum(model.step_forward.log_odds(model.backbone, pack).sin().sum() for pack in packs))
+    groups = [model.prompt_format.encode(each.question, each.steps, each.images) for each in problems]
+    packs = list(make_packs(groups, model.engine.family, 10**6))
+    assert len(packs) == (1 if model.engine.family.sharing == "packed" else len(problems))
+    packed = gradients(model, sum(log_odds(model, pack).sin().sum() for pack in packs))
     rollouts = [(each.question, steps, each.images) for each in problems for steps in each.steps]
     plain = gradients(
         model, sum(plain_log_odds(model, batch_inputs(model, [each]))[0].sin().sum() for each in rollouts)
@@ -49,7 +53,7 @@ def check_against_plain(model, problems, tolerance):
 @pytest.mark.parametrize(("family", "images"), WITH_IMAGES)
 def test_packed_equals_plain(tiny, family, images):
     model = tiny(family)
-    assert (model.step_forward.family is None) == (family in ("gemma3", "llava_onevision"))
+    assert model.engine.family.sharing == ("packed" if family in PACKED else "copied")
     check_against_plain(model, [problem_with(images), problem_with(min(images, 1), "And now, how many?")], 1e-4)
 
 
@@ -72,7 +76,7 @@ def test_real_text_only_model_equals_plain():
     )
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl", "idefics3", "qwen3_5", "gemma3"])
 def test_scores_do_not_depend_on_company_order_or_budget(tiny, family):
     model, rng = tiny(family), random.Random(0)
     problems = [
@@ -130,29 +134,3 @@ def test_bfloat16_scores_are_close_and_not_rounded_into_ties(tiny):
     half = flat(tiny("qwen2_5_vl", dtype=torch.bfloat16, device_map="cpu").score("Q?", candidates, images=[picture()]))
     assert half == pytest.approx(exact, abs=0.03)
     assert len(set(half)) == 64
-
-
-def test_the_varlen_kernel_gets_the_layout_that_it_documents(tiny, monkeypatch):
-    """The kernel needs CUDA, so a plain function with its documented meaning stands in for it."""
-
-    def reference(query, key, value, query_bounds, key_bounds, max_query, max_key, *, scale, window_size, enable_gqa):
-        assert (window_size, query_bounds.dtype) == ((-1, 0), torch.int32)
-        assert (max_query, max_key) == (query_bounds.diff().max(), key_bounds.diff().max())
-        outputs = []
-        splits = (
-            query.split(query_bounds.diff().tolist()),
-            *(x.split(key_bounds.diff().tolist()) for x in (key, value)),
-        )
-        for parts in zip(*splits, strict=True):
-            mask = torch.ones(len(parts[0]), len(parts[1]), dtype=torch.bool).tril(len(parts[1]) - len(parts[0]))
-            parts = [each.transpose(0, 1) for each in parts]
-            output = torch.nn.functional.scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=enable_gqa)
-            outputs.append(output.transpose(0, 1))
-        return torch.cat(outputs)
-
-    model, problem = tiny("qwen2_5_vl"), problem_with(1)
-    (expected,) = model.score_many([problem])
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", reference)
-    monkeypatch.setattr("hf_bis.modeling.engine.attention._portable", None)
-    model.step_forward.kernel = "varlen"
-    assert flat(next(model.score_many([problem], token_budget=100))) == pytest.approx(flat(expected), abs=1e-5)

@@ -133,7 +133,7 @@ def test_a_checkpoint_of_the_authors_code_keeps_their_prompt(tmp_path):
     write_original(tmp_path, trained_by_the_authors=True)
     model = ProcessRewardModel.from_pretrained(tmp_path)
     assert model.settings.marker_id == PIECES + 4
-    (rollout,) = model.encoder.encode("three?", [["the answer", "is"]], [picture(0, (56, 56))]).rollouts
+    (rollout,) = model.prompt_format.encode("three?", [["the answer", "is"]], [picture(0, (56, 56))]).rollouts
     text = model.processor.tokenizer.decode(rollout.ids)
     assert text.startswith("<s><|im_start|>system\n")
     assert text.endswith(

@@ -117,7 +117,7 @@ def test_a_killed_run_resumes_to_the_same_weights(backbone_folder, tmp_path):
         )
         resumed = resumable(backbone, folder, rank)
         resumed.train(resume_from_checkpoint=True)
-        unbroken = resumable(backbone, tmp_path / "unbroken", rank)
+        unbroken = resumable(backbone, tmp_path / f"unbroken-{folder.name}", rank)
         unbroken.train()
         assert 0 < resumed.progress.rollouts < unbroken.progress.rollouts == 30
         torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), atol=1e-6, rtol=0)
@@ -156,7 +156,7 @@ def test_evaluation_agrees_with_scoring(tiny, tmp_path):
 def test_long_rollouts_lose_whole_steps_and_are_counted(tiny, tmp_path):
     model, row = tiny("qwen2_5_vl"), training_rows(1, 1)[0] | {"steps": ["Some step."] * 5, "mc_scores": [1.0] * 5}
     no_step_fits = row | {"question": "Long. " * 99}
-    (rollout,) = model.encoder.encode(row["question"], [row["steps"]], row["images"]).rollouts
+    (rollout,) = model.prompt_format.encode(row["question"], [row["steps"]], row["images"]).rollouts
     model.settings.max_length = int(rollout.markers[2]) - 3
     trainer = PRMTrainer(model, arguments(tmp_path, rollouts_per_update=1), as_dataset([row, no_step_fits]))
     assert sorted(batch.steps for batch in trainer.get_train_dataloader()) == [0, 2]
@@ -212,7 +212,10 @@ def test_boolean_labels_supervise_each_step_once_with_the_ids_of_scoring(tiny, t
     rows = Dataset.from_list([{"prompt": "Q?", "completions": steps, "labels": [True, False, True]}])
     batch = next(iter(PRMTrainer(model, arguments(tmp_path), rows).get_train_dataloader()))
     assert flat(batch.targets) == [1, 0, 1]
-    assert batch.packs[0].branches[0].ids.tolist() == model.encoder.encode("Q?", [steps], []).rollouts[0].ids.tolist()
+    assert (
+        batch.packs[0].branches[0].ids.tolist()
+        == model.prompt_format.encode("Q?", [steps], []).rollouts[0].ids.tolist()
+    )
 
 
 def test_bad_rows_stop_the_run_with_their_name(tiny, tmp_path):
@@ -250,6 +253,11 @@ def test_the_command_takes_a_recipe_and_flags_beat_it(cli, backbone_folder, tmp_
     assert str(tmp_path) not in json.dumps(record)
     assert "--resume-from-checkpoint" in cli("train", "recipe.yaml", fails=True).stderr
     assert "Did you mean learning_rate" in cli("train", "recipe.yaml", "--lerning-rate", "1", fails=True).stderr
-    for flags in (["--fsdp"], ["--model-kwargs", "{foo: 1}"], ["--optim", "adamw_8bit"], ["--lora-rank", "0"]):
-        assert "Error: " in cli("train", "recipe.yaml", "--output-dir", "other", *flags, fails=True).stderr
+    refused = {
+        "several processes": ["--fsdp"],
+        "foo": ["--model-kwargs", "{foo: 1}"],
+        "galore": ["--optim", "galore_adamw"],
+    }
+    for message, flags in (refused | {"lora_rank is 0": ["--lora-rank", "0"]}).items():
+        assert message in cli("train", "recipe.yaml", "--output-dir", "other", *flags, fails=True).stderr
     assert "max_steps is 'many'" in cli("train", "recipe.yaml", "--max-steps", "many", fails=True).stderr

@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from hf_bis import PRMTrainer, PRMTrainingArguments, ProcessRewardModel
 from tests.samples import as_dataset
@@ -35,7 +37,7 @@ def test_one_process(tiny, family, options, tmp_path):
     assert_same_weights(trained(tiny(family), tmp_path, **options), plain_update(tiny(family), ROWS, in_tower))
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5", "qwen3_vl", "idefics3"])
 def test_other_families(tiny, family, tmp_path):
     assert_same_weights(trained(tiny(family), tmp_path), plain_update(tiny(family), ROWS, in_tower))
 
@@ -63,7 +65,7 @@ def test_checkpointing_sends_no_gradient_through_a_frozen_tower(tiny, tmp_path):
     assert needs_gradient and not any(needs_gradient)
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+@pytest.mark.parametrize("mode", ["ddp", "fsdp", "deepspeed"])
 def test_two_processes(tiny, backbone_folder, mode, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launch += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
@@ -77,3 +79,13 @@ def test_two_processes(tiny, backbone_folder, mode, tmp_path):
             recorded = model.settings.training["metrics"]["eval"]["loss"]
             alone = PRMTrainer(model, PRMTrainingArguments(str(tmp_path), **SGD)).evaluate(as_dataset(ROWS[:9]))
             assert recorded == pytest.approx(alone["eval_loss"], abs=1e-5)
+    for unbroken in tmp_path.glob("unbroken-*"):
+        resumed = tmp_path / unbroken.name.replace("unbroken", "resumed")
+        torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (unbroken, resumed)))
+    for folder in tmp_path.glob("mixed-precision-*"):
+        (weights,) = map(load_file, folder.glob("*.safetensors"))
+        assert {each.dtype for name, each in weights.items() if "language" in name} == {torch.float32}
+        model = ProcessRewardModel.from_pretrained(folder)
+        recorded = model.settings.training["metrics"]["eval"]["loss"]
+        measured = PRMTrainer(model, PRMTrainingArguments(str(tmp_path), **SGD)).evaluate(as_dataset(ROWS[:9]))
+        assert recorded == pytest.approx(measured["eval_loss"], abs=0.02)

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -33,7 +34,7 @@ def plain_update(model, rows, frozen, target=lambda score: float(score > 0)):
 
 
 def in_tower(name):
-    return ("visual." in name or "vision_" in name) and "merger" not in name
+    return ("visual." in name or "vision_" in name) and "merger" not in name and "embed_vision" not in name
 
 
 def assert_same_weights(model, expected):
@@ -56,31 +57,75 @@ def shard_on_the_cpu(trainer):
     # Every new handle on the state copies the type from the partial state again.
     state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
     state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+    if trainer.args.bf16:
+        state.fsdp_plugin.set_mixed_precision("bf16")
     trainer.is_fsdp_enabled = True
+
+
+def deepspeed_arguments(folder, **options):
+    """accelerate starts DeepSpeed only on accelerators, although ZeRO itself runs on CPUs."""
+    import deepspeed
+    from accelerate import DistributedType, PartialState
+
+    # Its shared-memory collectives would be compiled first.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+    sizes = dict.fromkeys(
+        ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
+    )
+    # No weight is so small that it stays whole.
+    config = sizes | {
+        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
+    }
+    with mock.patch("torch.accelerator.is_available"):
+        return PRMTrainingArguments(str(folder), deepspeed=config, **options | {"use_cpu": False})
+
+
+def make_trainer(mode, backbone, folder, rows, **options):
+    options = SGD | {"rollouts_per_update": 12, "per_device_train_batch_size": 4, "token_budget": 120} | options
+    if mode == "deepspeed":
+        args = deepspeed_arguments(folder, **options)
+    else:
+        own = {"fsdp": True} if mode == "fsdp" else {"activation_checkpointing": True}
+        args = PRMTrainingArguments(str(folder), **own | options)
+    model = ProcessRewardModel.from_backbone(backbone, dtype="bfloat16" if args.bf16 else "float32")
+    trainer = PRMTrainer(model, args, as_dataset(rows), as_dataset(DATASETS["mixed"][:9]))
+    if mode == "fsdp":
+        shard_on_the_cpu(trainer)
+    return trainer
+
+
+def run(mode, *arguments, resume=None, **options):
+    trainer = make_trainer(mode, *arguments, **options)
+    trainer.train(resume)
+    weight = next(trainer.model.parameters())
+    assert trainer.args.world_size == 2
+    assert isinstance(weight, torch.distributed.tensor.DTensor) == (mode == "fsdp")
+    assert hasattr(weight, "ds_tensor") == (mode == "deepspeed")
+    trainer.evaluate()
+    trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    return trainer
 
 
 def main(mode, output, *backbones):
     for backbone in map(Path, backbones):
         for name, rows in DATASETS.items():
-            model = ProcessRewardModel.from_backbone(backbone, dtype="float32")
-            options = (
-                {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
-                if mode == "fsdp"
-                else {"activation_checkpointing": True}
-            )
-            folder = Path(output, backbone.name, name)
-            args = PRMTrainingArguments(
-                str(folder), rollouts_per_update=12, per_device_train_batch_size=4, token_budget=120, **SGD, **options
-            )
-            trainer = PRMTrainer(model, args, as_dataset(rows), as_dataset(DATASETS["mixed"][:9]))
-            if mode == "fsdp":
-                shard_on_the_cpu(trainer)
-            trainer.train()
-            assert args.world_size == 2
-            assert isinstance(next(model.backbone.parameters()), torch.distributed.tensor.DTensor) == (mode == "fsdp")
-            trainer.evaluate()
-            trainer.save_model()
-            trainer.accelerator.wait_for_everyone()
+            run(mode, backbone, Path(output, backbone.name, name), rows)
+    rows = DATASETS["mixed"]
+    longer = {"optim": "adamw_torch", "learning_rate": 1e-3, "rollouts_per_update": 4, "per_device_train_batch_size": 2}
+    longer |= {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    whole_files = {"fsdp_config": {"state_dict_type": "FULL_STATE_DICT"}} if mode == "fsdp" else {}
+    for name, first in {"default": {}, "whole-files": whole_files}.items() if whole_files else [("default", {})]:
+        unbroken = Path(output, f"unbroken-{name}")
+        run(mode, backbone, unbroken, rows, **longer | first)
+        resumed = run(
+            mode, backbone, Path(output, f"resumed-{name}"), rows, resume=str(unbroken / "checkpoint-2"), **longer
+        )
+        assert resumed.progress.rollouts == 4
+    if mode != "deepspeed":
+        for rank in (None, 2):
+            run(mode, backbone, Path(output, f"mixed-precision-{rank}"), rows, bf16=True, lora_rank=rank)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What differs between backbones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -8,39 +9,48 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 @dataclass(frozen=True)
 class Family:
-    """An architecture on which the shared-prefix pass is known to be exact.
+    """How an architecture is run. Each way of sharing is listed only where a test shows that it is exact.
 
     Attributes:
+        sharing: `packed`: one sequence holds the rollouts as a prefix tree. `copied`: when scoring, each rollout runs
+            on a copy of its prefix's cache. `none`: padded batches. `alone`: batches of one.
         image_axis: The axis along which the image tensors of several questions join.
-        grid_positions: Whether image tokens take three-dimensional rotary positions.
+        image_grid: Whether images are grids of any size, with three-dimensional positions and attention in windows.
     """
 
+    sharing: Literal["packed", "copied", "none", "alone"]
     image_axis: int = 0
-    grid_positions: bool = False
+    image_grid: bool = False
 
 
 _IMAGE_TEXT = {
-    "idefics3": Family(image_axis=1),
-    "smolvlm": Family(image_axis=1),
-    "internvl": Family(),
-    "qwen2_5_vl": Family(grid_positions=True),
-    "qwen3_vl": Family(grid_positions=True),
+    "idefics3": Family("packed", image_axis=1),
+    "smolvlm": Family("packed", image_axis=1),
+    "internvl": Family("packed"),
+    "qwen2_5_vl": Family("packed", image_grid=True),
+    "qwen3_vl": Family("packed", image_grid=True),
+    "qwen3_5": Family("copied", image_grid=True),
+    "gemma3": Family("copied"),
+    "gemma4": Family("copied"),
+    "llava_onevision": Family("copied"),
 }
-_DECODERS = {"llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text"}
-_CONNECTOR_NAMES = ("merger", "connector", "projector")
+_PACKED_DECODERS = {"llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text"}
+_COPIED_DECODERS = {"gemma2", "gemma3_text", "gemma4_text", "qwen3_5_text"}
+_CONNECTOR_NAMES = ("merger", "connector", "projector", "embed_vision")
 
 
-def packing_family(config: PreTrainedConfig) -> Family | None:
-    """How to pack this backbone, or None if it must take the plain padded path."""
+def family_of(config: PreTrainedConfig, *, share: bool = True) -> Family:
+    """The fastest exact way to run this backbone or, without `share`, the plain one."""
     text = config.get_text_config()
-    layer_types = set(getattr(text, "layer_types", None) or ())
-    full_attention = layer_types == {"full_attention"} if layer_types else not getattr(text, "sliding_window", None)
-    if text.model_type not in _DECODERS or not full_attention:
-        return None
     # LongRoPE picks its frequencies from the longest sequence in the call, so neighbours would change a score.
     if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
-        return None
-    return Family() if text is config else _IMAGE_TEXT.get(config.model_type)
+        return Family("alone")
+    family = Family("packed") if text is config else _IMAGE_TEXT.get(config.model_type)
+    if not share or not family or text.model_type not in _PACKED_DECODERS | _COPIED_DECODERS:
+        return Family("none")
+    layer_types = set(getattr(text, "layer_types", None) or ())
+    full_attention = layer_types == {"full_attention"} if layer_types else not getattr(text, "sliding_window", None)
+    return family if full_attention and text.model_type in _PACKED_DECODERS else replace(family, sharing="copied")
 
 
 def vision_tower(backbone: PreTrainedModel) -> list[nn.Module]:

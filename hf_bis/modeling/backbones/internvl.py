@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from transformers import InternVLConfig, InternVLForConditionalGeneration
+from transformers import InternVLConfig, InternVLForConditionalGeneration, PreTrainedConfig
 
 from hf_bis.errors import InputError
 from hf_bis.modeling.backbones.internvl_processor import IMAGE_TOKEN, added_tokens
+from hf_bis.modeling.settings import MARKER
 
 ORIGINAL_TYPE = "internvl_chat"
 TOKENIZER_FILES = ["*.json", "tokenizer.model", "merges.txt"]
@@ -54,6 +55,17 @@ _RENAMES = {
 }
 
 
+def original_config(name: str, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """The stored config of a checkpoint in the original layout, or None for any other model."""
+    stored, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    return stored if stored.get("model_type") == ORIGINAL_TYPE else None
+
+
+def is_authors_checkpoint(name: str, hub: dict[str, Any]) -> bool:
+    """Whether this is a reward model trained with the paper's authors' code: the original layout with the marker."""
+    return bool(original_config(name, hub)) and MARKER in added_tokens(original_folder(name, hub, TOKENIZER_FILES))
+
+
 def original_folder(name: str, hub: dict[str, Any], patterns: list[str]) -> Path:
     """The folder that holds the checkpoint's files that match `patterns`, downloaded if `name` is a Hub id."""
     options = {key: value for key, value in hub.items() if key != "subfolder"}
@@ -66,7 +78,7 @@ def load_original(
 ) -> InternVLForConditionalGeneration:
     """The native model with the weights of a checkpoint in the original layout, whose config is `stored`."""
     folder = original_folder(name, hub, [*TOKENIZER_FILES, "*.safetensors"])
-    config = _native_config(stored, added_tokens(folder)[IMAGE_TOKEN])
+    config = native_config(name, stored, hub)
     weights = {
         new_name: new_tensor
         for path in sorted(folder.glob("*.safetensors"))
@@ -85,7 +97,9 @@ def load_original(
     return backbone
 
 
-def _native_config(stored: dict[str, Any], image_token_id: int) -> InternVLConfig:
+def native_config(name: str, stored: dict[str, Any], hub: dict[str, Any]) -> InternVLConfig:
+    """The config of the native model for a checkpoint in the original layout. No weights are fetched."""
+    image_token_id = added_tokens(original_folder(name, hub, TOKENIZER_FILES))[IMAGE_TOKEN]
     text, vision = stored["llm_config"], stored["vision_config"]
     architecture = text["architectures"][0]
     if architecture not in _TEXT_TYPES or stored.get("ps_version") != "v2":

@@ -1,31 +1,29 @@
-"""Loads a stock backbone and its processor, and gives them the step marker."""
+"""Loads a stock backbone: whole, in 4 bits, or only its shape."""
 
-import copy
-import inspect
-import os
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoProcessor,
-    AutoTokenizer,
+    BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from hf_bis.errors import InputError
+from hf_bis.errors import InputError, MissingExtraError
 from hf_bis.modeling.backbones import internvl
-from hf_bis.modeling.backbones.internvl_processor import added_tokens, build_processor
-from hf_bis.modeling.prompts import Processor, tokenizer_of
-from hf_bis.modeling.settings import MARKER, PRMSettings
+from hf_bis.modeling.devices import default_device, has_bfloat16_gpu
 
 HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+# The head's two rows are the scores, and a vision tower is too small to be worth the loss of precision.
+NOT_QUANTIZED = ["lm_head", r".*\b(visual|vision_\w+|embed_vision|connector|multi_modal_projector)"]
 # Cross-attention and prefix-LM models do not read images as tokens of one causal sequence.
 _REFUSED = ("mllama", "idefics", "blip", "blip-2", "instructblip", "git", "kosmos-2", "paligemma", "fuyu")
 
@@ -35,99 +33,69 @@ def hub_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in HUB_ARGUMENTS if name in arguments}
 
 
-def default_device() -> str:
-    """This process's GPU, or the CPU."""
-    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
-
-
-def has_bfloat16_gpu() -> bool:
-    """Whether there is a GPU that computes bfloat16 natively."""
-    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
 def load_backbone(name: str, **model_kwargs: Any) -> PreTrainedModel:
-    """Load an image-text or text-only language model without running any code from its repo."""
-    if model_kwargs.pop("trust_remote_code", False):
-        raise InputError("hf_bis never runs remote code. Use a checkpoint that transformers supports natively.")
-    # Most CPUs emulate bfloat16, several times slower than they compute float32.
-    on_gpu = has_bfloat16_gpu() and str(model_kwargs.get("device_map")) != "cpu"
-    model_kwargs.setdefault("dtype", model_kwargs.pop("torch_dtype", torch.bfloat16 if on_gpu else torch.float32))
-    hub = hub_arguments(model_kwargs)
+    """Load an image-text or text-only language model without running any code from its repo.
+
+    Besides the options of transformers, this takes `load_in_4bit`. With `device_map="meta"` no weights are fetched.
+    """
+    options, hub = _with_defaults(model_kwargs), hub_arguments(model_kwargs)
     stored = _stored_config(name, hub)
-    if stored["model_type"] == internvl.ORIGINAL_TYPE:
-        return internvl.load_original(name, stored, hub, model_kwargs)
-    backbone, report = _auto_class(name, hub).from_pretrained(
-        name, trust_remote_code=False, output_loading_info=True, **model_kwargs
-    )
+    original = stored["model_type"] == internvl.ORIGINAL_TYPE
+    if original:
+        config = internvl.native_config(name, stored, hub)
+    else:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+    auto = _auto_class(name, config)
+    # ZeRO-3 breaks a class that is first imported while it builds a model, and nested models are imported late.
+    for part in config.sub_configs:
+        MODEL_MAPPING.get(type(getattr(config, part)), None)
+    if options.get("device_map") == "meta":
+        with torch.device("meta"):
+            shape = auto.from_config(config, dtype=config.dtype if options["dtype"] == "auto" else options["dtype"])
+        if "quantization_config" in options:
+            shape.config.quantization_config = options["quantization_config"]
+        return shape.eval()
+    if original:
+        return internvl.load_original(name, stored, hub, options)
+    backbone, report = auto.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}; they would be random.")
     return backbone
 
 
-def load_processor(name: str, config: PreTrainedConfig, **processor_kwargs: Any) -> Processor:
-    """Load the processor of an image-text model, or the tokenizer of a text-only one."""
-    hub = hub_arguments(processor_kwargs)
-    options = copy.deepcopy({key: value for key, value in processor_kwargs.items() if key not in hub})
-    if config.model_type.startswith("qwen") and "size" in options:
-        # The min_pixels and max_pixels in Qwen's published settings would win over the size.
-        edges = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
-        options = {name: options["size"][edge] for name, edge in edges.items() if edge in options["size"]} | options
-    if stored := _original_internvl_config(name, hub):
-        folder = internvl.original_folder(name, hub, internvl.TOKENIZER_FILES)
-        processor = build_processor(folder, stored, config, **options)
-    else:
-        auto = AutoProcessor if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoTokenizer
-        processor = auto.from_pretrained(name, **(hub | options | {"trust_remote_code": False}))
-    if images := getattr(processor, "image_processor", None):
-        known = {*images.valid_kwargs.__annotations__, *inspect.signature(type(processor)).parameters, "backend"}
-        if unknown := [key for key in options if key not in known and not hasattr(type(tokenizer_of(processor)), key)]:
-            raise InputError(f"{type(processor).__name__} has no setting {unknown[0]!r}, so it would have no effect.")
-    return processor
+def quantization_of(backbone: PreTrainedModel) -> dict[str, Any] | None:
+    """The settings with which bitsandbytes quantized the backbone, if it did."""
+    config = getattr(backbone.config, "quantization_config", None) or {}
+    stored = config if isinstance(config, dict) else config.to_dict()
+    if stored.get("quant_method") != "bitsandbytes":
+        return None
+    return {key: value for key, value in stored.items() if not key.startswith(("_", "quant_method"))}
 
 
-def is_authors_checkpoint(name: str, hub: dict[str, Any]) -> bool:
-    """Whether this is a reward model trained with the paper's authors' code: original InternVL with the marker."""
-    if not _original_internvl_config(name, hub):
-        return False
-    return MARKER in added_tokens(internvl.original_folder(name, hub, internvl.TOKENIZER_FILES))
-
-
-def add_marker(backbone: PreTrainedModel, processor: Processor) -> PRMSettings:
-    """Add the step marker to the vocabulary unless it is there, and return the settings that name it."""
-    tokenizer = tokenizer_of(processor)
-    answers = [tokenizer.encode(word, add_special_tokens=False) for word in ("Yes", "No")]
-    if any(len(ids) != 1 for ids in answers):
-        raise InputError("This backbone's tokenizer has no single tokens for Yes and No, which scoring needs.")
-    is_new = MARKER not in tokenizer.get_vocab()
-    if is_new:
-        tokenizer.add_tokens([MARKER], special_tokens=True)
-    marker_id = tokenizer.convert_tokens_to_ids(MARKER)
-    if is_new:
-        make_room_for_marker(backbone, marker_id)
-        _start_at_the_mean(backbone.get_input_embeddings().weight, marker_id)
-    settings = PRMSettings(marker_id=marker_id, yes_id=answers[0][0], no_id=answers[1][0])
-    context = getattr(backbone.config.get_text_config(), "max_position_embeddings", settings.max_length)
-    settings.max_length = min(settings.max_length, context)
-    return settings
-
-
-def make_room_for_marker(backbone: PreTrainedModel, marker_id: int) -> None:
-    """Grow the embeddings if needed. Padded vocabularies, such as Qwen's, must not shrink."""
-    if marker_id >= backbone.config.get_text_config().vocab_size:
-        backbone.resize_token_embeddings(marker_id + 1, mean_resizing=False)
-        _start_at_the_mean(backbone.get_output_embeddings().weight, marker_id)
-
-
-def _start_at_the_mean(weight: torch.Tensor, row: int) -> None:
-    # Under ZeRO-3 a process holds no whole matrix, and the row keeps transformers' random start.
-    if weight.ndim == 2:
-        with torch.no_grad():
-            weight[row] = weight[:row].mean(dim=0, dtype=torch.float32)
-
-
-def _original_internvl_config(name: str, hub: dict[str, Any]) -> dict[str, Any] | None:
-    stored, _ = PreTrainedConfig.get_config_dict(name, **hub)
-    return stored if stored.get("model_type") == internvl.ORIGINAL_TYPE else None
+def _with_defaults(model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    options = dict(model_kwargs)
+    if options.pop("trust_remote_code", False):
+        raise InputError("hf_bis never runs remote code. Use a checkpoint that transformers supports natively.")
+    # Most CPUs emulate bfloat16, several times slower than they compute float32.
+    on_gpu = has_bfloat16_gpu() and str(options.get("device_map")) != "cpu"
+    options.setdefault("dtype", options.pop("torch_dtype", torch.bfloat16 if on_gpu else torch.float32))
+    quantization = options.pop("quantization_config", None)
+    if options.pop("load_in_4bit", False) and quantization is None:
+        quantization = {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_use_double_quant": True,
+            "bnb_4bit_compute_dtype": torch.bfloat16 if options["dtype"] == "auto" else options["dtype"],
+            "llm_int8_skip_modules": NOT_QUANTIZED,
+        }
+    if isinstance(quantization, dict):
+        quantization = BitsAndBytesConfig(**quantization)
+    if isinstance(quantization, BitsAndBytesConfig) and not find_spec("bitsandbytes"):
+        raise MissingExtraError('A 4-bit base needs bitsandbytes: pip install "hf_bis[train,4bit]".')
+    if quantization is not None:
+        # Weights are quantized on the device that they are loaded to.
+        options = {"device_map": default_device(), "quantization_config": quantization} | options
+    return options
 
 
 def _stored_config(name: str, hub: dict[str, Any]) -> dict[str, Any]:
@@ -135,15 +103,14 @@ def _stored_config(name: str, hub: dict[str, Any]) -> dict[str, Any]:
     if "model_type" not in stored:
         raise InputError(
             f"{name} has no config.json with a model_type, so it is not a transformers backbone. "
-            "If it is an adapter, load it with from_pretrained, or merge it first."
+            "If it is an adapter from another tool, merge it first."
         )
     if stored["model_type"] not in CONFIG_MAPPING and stored["model_type"] != internvl.ORIGINAL_TYPE:
         raise InputError(f"{name} is a {stored['model_type']} model, which needs remote code. hf_bis never runs that.")
     return stored
 
 
-def _auto_class(name: str, hub: dict[str, Any]) -> Any:
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+def _auto_class(name: str, config: PreTrainedConfig) -> Any:
     encoder_only = any("MaskedLM" in each for each in config.architectures or ())
     if not (config.is_encoder_decoder or encoder_only or config.model_type in _REFUSED):
         if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:

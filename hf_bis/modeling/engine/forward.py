@@ -1,167 +1,177 @@
-"""The one forward pass, for training and for scoring."""
+"""The one forward pass, for training and for scoring, whole or incremental."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
+from hf_bis.errors import InputError
 from hf_bis.modeling.backbones.families import Family
-from hf_bis.modeling.engine.attention import ATTENTION_NAME, Kernel, KeysAndValues, TreeLayout
+from hf_bis.modeling.engine.attention import Kernel, TreeLayout, use_own_attention
 from hf_bis.modeling.engine.packing import Branch, Pack
-from hf_bis.modeling.prompts import Head
-from hf_bis.modeling.settings import PRMSettings
+from hf_bis.modeling.engine.prefix_cache import PrefixCache
+from hf_bis.modeling.prompts import Prefix
 
 
-@dataclass
-class Carry:
-    """The last branch of a pack, for the next pack to continue from."""
+class Engine:
+    """Runs packs through a backbone and returns what it computes at the markers.
 
-    keys_and_values: KeysAndValues = field(default_factory=dict)
-    length: int = 0
-    outputs: torch.Tensor | None = None
+    Args:
+        backbone: The stock model, under any adapter, with its head installed.
+        family: How it shares work.
+        kernel: The attention kernel of packs.
+    """
 
+    def __init__(self, backbone: PreTrainedModel, family: Family, kernel: Kernel) -> None:
+        self.backbone, self.family, self.kernel = backbone, family, kernel
+        self._lock = threading.RLock()
+        use_own_attention(backbone, family, kernel)
 
-class StepForward:
-    """Runs packs through a backbone and returns what it computes at the markers."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}
 
-    def __init__(self, backbone: PreTrainedModel, settings: PRMSettings, family: Family | None, kernel: Kernel) -> None:
-        self.backbone, self.settings, self.family, self.kernel = backbone, settings, family, kernel
-        if family:
-            nested = backbone.config.get_text_config() is not backbone.config
-            backbone.set_attn_implementation({"text_config": ATTENTION_NAME} if nested else ATTENTION_NAME)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
-    def log_odds(self, module: nn.Module, pack: Pack) -> torch.Tensor:
-        """Logit of Yes minus logit of No for each step of each branch, in float32, shape (steps,).
+    @contextmanager
+    def scoring(self, module: nn.Module) -> Iterator[None]:
+        """No gradients and no dropout. Threads take turns, so that memory stays within one budget."""
+        with self._lock, torch.no_grad():
+            was_training = module.training
+            try:
+                if was_training:
+                    module.eval()
+                yield
+            finally:
+                if was_training:
+                    module.train()
+
+    def __call__(
+        self, module: nn.Module, pack: Pack, cache: PrefixCache | Cache | None = None, *, hidden: bool = False
+    ) -> torch.Tensor:
+        """The head's outputs for each step of each branch, in float32, shape (steps, columns).
 
         Args:
             module: The backbone, inside whatever wraps it. DDP, FSDP and adapters need the call to go through them.
             pack: The rollouts.
+            cache: Holds their cached tokens, and takes the new ones. A backbone that does not pack has transformers'
+                own kind, with a row for each branch, and then returns only the new steps.
+            hidden: Return the head's inputs instead.
         """
-        logits = self.at_markers(module, pack, Carry(), [self.settings.yes_id, self.settings.no_id])
-        return logits[:, 0] - logits[:, 1]
+        run = self._packed if self.family.sharing == "packed" else self._padded
+        return run(module, pack, cache, hidden)
 
-    def at_markers(self, module: nn.Module, pack: Pack, carry: Carry, rows: list[int] | None) -> torch.Tensor:
-        """For each step, the logits of the language head's `rows` or, with None, its input. Updates `carry`."""
-        with self._head_reduced_to(rows):
-            return self._packed(module, pack, carry) if self.family else self._padded(module, pack)
+    def _packed(self, module: nn.Module, pack: Pack, cache: PrefixCache | None, hidden: bool) -> torch.Tensor:
+        new_slots, paths = _trace(pack, cache)
+        step_slots = np.concatenate([path[branch.markers] for branch, path in zip(pack.branches, paths, strict=True)])
+        is_marker = np.isin(new_slots, step_slots)
+        if working := [(each, path) for each, path in zip(pack.branches, paths, strict=True) if each.new_tokens]:
+            lengths = [branch.new_tokens for branch, _ in working]
+            inputs = {
+                "input_ids": np.concatenate([branch.ids[branch.shared :] for branch, _ in working])[None],
+                "position_ids": np.concatenate(self._positions(pack.branches), axis=-1)[..., None, :],
+                # A four-dimensional mask passes through unread, which keeps transformers from building a dense one.
+                "attention_mask": np.zeros((1, 1, 1, 1), np.float32),
+            }
+            layout = TreeLayout([path for _, path in working], lengths, new_slots, cache, self.kernel)
+            outputs = self._run(module, pack, inputs, is_marker[None], hidden, tree_layout=layout, use_cache=False)
+            if cache is None:
+                return outputs[_tensor(np.searchsorted(new_slots[is_marker], step_slots), outputs.device)]
+            cache.write("outputs", _tensor(new_slots[is_marker], outputs.device), outputs)
+        assert cache is not None
+        for branch, path in zip(pack.branches, paths, strict=True):
+            cache.remember(branch.ids, path)
+        outputs = cache.read("outputs")
+        return outputs[_tensor(step_slots, outputs.device)]
 
-    def _packed(self, module: nn.Module, pack: Pack, carry: Carry) -> torch.Tensor:
+    def _padded(self, module: nn.Module, pack: Pack, cache: Cache | None, hidden: bool) -> torch.Tensor:
+        branches = pack.branches
+        width = max(branch.new_tokens for branch in branches)
+
+        def batch(rows: list[np.ndarray], mode: Any = "constant") -> np.ndarray:
+            padding = [(0, 0)] * (rows[0].ndim - 1)
+            return np.stack([np.pad(row, [*padding, (0, width - row.shape[-1])], mode) for row in rows], axis=-2)
+
+        # Padding follows a row's last marker, so it needs no mask. It repeats that token, which is never an image's.
+        inputs = {"input_ids": batch([branch.ids[branch.shared :] for branch in branches], "edge")}
+        if cache is not None:
+            inputs["position_ids"] = batch(self._positions(branches), "edge")
+        if not branches[0].shared:
+            for name in branches[0].prefix.token_types:
+                inputs[name] = batch([branch.prefix.token_types[name] for branch in branches])
+        is_marker = batch([np.isin(np.arange(branch.shared, len(branch.ids)), branch.markers) for branch in branches])
+        caching = {"use_cache": False} if cache is None else {"use_cache": True, "cache": cache}
+        return self._run(module, pack, inputs, is_marker, hidden, **caching)
+
+    def _run(
+        self,
+        module: nn.Module,
+        pack: Pack,
+        inputs: dict[str, np.ndarray],
+        is_marker: np.ndarray,
+        hidden: bool,
+        **options: Any,
+    ) -> torch.Tensor:
         device = self.backbone.device
-        paths, slots, markers = _trace(pack.branches, carry)
-        lengths = [len(branch.ids) - branch.shared for branch in pack.branches]
-        on_device = torch.from_numpy(np.concatenate(paths)).to(device).split([len(path) for path in paths])
-        layout = TreeLayout(list(on_device), lengths, carry.keys_and_values, keep=pack.continues, kernel=self.kernel)
-        outputs = [] if carry.outputs is None else [carry.outputs]
-        logits = module(
-            input_ids=_tensor(np.concatenate([each.ids[each.shared :] for each in pack.branches])[None], device),
-            position_ids=self._positions(pack.branches).to(device),
-            # A four-dimensional mask passes through unread, which keeps transformers from building a dense one.
-            attention_mask=torch.zeros((1, 1, 1, 1), device=device),
-            use_cache=False,
-            logits_to_keep=_tensor(markers, device),
-            tree_layout=layout,
-            **self._image_inputs(pack),
-        ).logits
-        result = torch.cat([*outputs, logits[0]])[_tensor(np.concatenate(slots), logits.device)]
-        carry.keys_and_values = layout.kept or {}
-        carry.length = len(paths[-1]) if pack.continues else 0
-        carry.outputs = result[-len(slots[-1]) :] if pack.continues else None
-        return result
+        tensors = {name: _tensor(values, device) for name, values in inputs.items()}
+        # A mask on the CPU selects rows on any device, without waiting for it to count them.
+        mask = torch.from_numpy(is_marker)
+        if hidden:
+            options["output_hidden_states"] = [-1]
+        outputs = module(**tensors, **self._image_inputs(pack), logits_to_keep=mask, **options)
+        if outputs.logits.ndim != 2:
+            raise InputError(
+                f"{type(self.backbone).__name__} cannot compute logits at chosen positions, as scoring needs."
+            )
+        return outputs.hidden_states[-1][mask].float() if hidden else outputs.logits
 
-    @contextmanager
-    def _head_reduced_to(self, rows: list[int] | None) -> Iterator[None]:
-        """Make the language head return float32 logits for only `rows`, or with None its input.
-
-        In bfloat16 the head would round logits to steps of about 0.1, and many candidates would tie.
-        """
-        head = self.backbone.get_output_embeddings()
-
-        def reduce(module: nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
-            hidden = inputs[0].float()
-            if rows is None:
-                return hidden
-            if type(module) is not nn.Linear or module.weight.device != hidden.device:
-                return output[..., rows].float()
-            bias = None if module.bias is None else module.bias[rows].float()
-            with torch.autocast(hidden.device.type, enabled=False):
-                return nn.functional.linear(hidden, module.weight[rows].float(), bias)
-
-        # First among the hooks, while FSDP and DeepSpeed still hold the whole weight.
-        with head.register_forward_hook(reduce, prepend=True):
-            yield
-
-    def _padded(self, module: nn.Module, pack: Pack) -> torch.Tensor:
-        device, branches = self.backbone.device, pack.branches
-        width = max(len(branch.ids) for branch in branches)
-
-        def batch(rows: list[np.ndarray]) -> torch.Tensor:
-            return _tensor(np.stack([np.pad(row, (0, width - len(row))) for row in rows]), device)
-
-        ids = batch([branch.ids for branch in branches])
-        mask = batch([np.ones_like(branch.ids) for branch in branches])
-        no_types = np.zeros(0, dtype=np.int64)
-        names = {name for branch in branches for name in branch.head.token_types}
-        types = {name: batch([branch.head.token_types.get(name, no_types) for branch in branches]) for name in names}
-        kept, column = np.unique(np.concatenate([branch.markers for branch in branches]), return_inverse=True)
-        logits = module(
-            # Token 0 could be the image token, so the marker pads instead.
-            input_ids=ids.masked_fill(mask == 0, self.settings.marker_id),
-            attention_mask=mask,
-            use_cache=False,
-            logits_to_keep=_tensor(kept, device),
-            **types,
-            **self._image_inputs(pack),
-        ).logits
-        row = np.repeat(np.arange(len(branches)), [len(branch.markers) for branch in branches])
-        return logits[_tensor(row, logits.device), _tensor(column, logits.device)]
-
-    def _image_inputs(self, pack: Pack) -> dict[str, Any]:
+    def _image_inputs(self, pack: Pack) -> dict[str, torch.Tensor]:
         device, dtype = self.backbone.device, self.backbone.dtype
-        return {
-            name: value.to(device, dtype if value.is_floating_point() else None)
-            for name, value in pack.image_inputs.items()
-        }
+        joined: dict[str, list[torch.Tensor]] = {}
+        for prefix in pack.prefixes_with_images:
+            for name, value in prefix.image_inputs.items():
+                moved = value.to(device, dtype if value.is_floating_point() else None, non_blocking=True)
+                joined.setdefault(name, []).append(moved)
+        return {name: torch.cat(parts, self.family.image_axis) for name, parts in joined.items()}
 
-    def _positions(self, branches: list[Branch]) -> torch.Tensor:
-        """Each token's position within its own rollout: shape (1, tokens), or (3, 1, tokens) on a grid."""
-        if not (self.family and self.family.grid_positions):
-            return torch.cat([torch.arange(branch.shared, len(branch.ids)) for branch in branches])[None]
-        heads = {head: self._grid_positions(head) for head in {branch.head for branch in branches}}
-        pieces = []
+    def _positions(self, branches: list[Branch]) -> list[np.ndarray]:
+        """The position of each new token within its own rollout: shape (tokens,), or (3, tokens) on a grid."""
+        if not self.family.image_grid:
+            return [np.arange(branch.shared, len(branch.ids)) for branch in branches]
+        prefixes = {prefix: self._grid_positions(prefix) for prefix in {branch.prefix for branch in branches}}
+        positions = []
         for branch in branches:
-            head = heads[branch.head]
-            text = torch.arange(len(branch.ids) - head.shape[1]) + head.max() + 1
-            pieces.append(torch.cat([head, text.expand(3, -1)], dim=1)[:, branch.shared :])
-        return torch.cat(pieces, dim=1)[:, None]
+            prefix = prefixes[branch.prefix]
+            text = np.arange(len(branch.ids) - prefix.shape[1]) + prefix.max() + 1
+            positions.append(np.concatenate([prefix, np.tile(text, (3, 1))], axis=1)[:, branch.shared :])
+        return positions
 
-    def _grid_positions(self, head: Head) -> torch.Tensor:
-        ids = torch.from_numpy(head.ids)[None]
+    def _grid_positions(self, prefix: Prefix) -> np.ndarray:
+        ids = torch.from_numpy(prefix.ids)[None]
         positions, _ = self.backbone.base_model.get_rope_index(
             ids,
             mm_token_type_ids=(ids == self.backbone.config.image_token_id).int(),
-            image_grid_thw=None if head.image_grid is None else torch.from_numpy(head.image_grid),
+            image_grid_thw=prefix.image_inputs.get("image_grid_thw"),
         )
-        return positions[:, 0]
+        return np.array(positions[:, 0].tolist())
 
 
-def _trace(branches: list[Branch], carry: Carry) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
-    """Each branch's token positions and output rows, counting the carried ones first, and where new markers lie."""
-    tokens, rows = carry.length, 0 if carry.outputs is None else len(carry.outputs)
-    paths, slots, markers = [np.arange(tokens)], [np.arange(rows)], []
-    for branch in branches:
-        new_tokens, new_markers = len(branch.ids) - branch.shared, branch.markers[branch.markers >= branch.shared]
-        shared_steps = len(branch.markers) - len(new_markers)
-        paths.append(np.concatenate([paths[-1][: branch.shared], tokens + np.arange(new_tokens)]))
-        slots.append(np.concatenate([slots[-1][:shared_steps], rows + np.arange(len(new_markers))]))
-        markers.append(paths[-1][new_markers] - carry.length)
-        tokens, rows = tokens + new_tokens, rows + len(new_markers)
-    return paths[1:], slots[1:], np.concatenate(markers)
+def _trace(pack: Pack, cache: PrefixCache | None) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The slots of the pack's tokens, and for each branch those of all its tokens."""
+    stored = {each: cache.slots(each.ids[: each.shared]) for each in pack.branches if cache and each.cached}
+    new_slots = cache.reserve(pack.num_tokens, list(stored.values())) if cache else np.arange(pack.num_tokens)
+    paths, start = [new_slots[:0]], 0
+    for branch in pack.branches:
+        shared = stored[branch] if branch.cached else paths[-1][: branch.shared]
+        paths.append(np.concatenate([shared, new_slots[start : start + branch.new_tokens]]))
+        start += branch.new_tokens
+    return new_slots, paths[1:]
 
 
 def _tensor(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(values).to(device)
+    return torch.from_numpy(values).to(device, non_blocking=True)

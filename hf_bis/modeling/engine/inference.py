@@ -1,107 +1,92 @@
-"""Streams problems through the forward pass, preparing the next images while the model runs."""
+"""Streams problems through the engine, preparing the next images while the model runs."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import torch
-from torch import nn
 
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError, check_choice
-from hf_bis.modeling.engine.forward import Carry, StepForward
+from hf_bis.io.workers import prefetched
 from hf_bis.modeling.engine.packing import make_packs
-from hf_bis.modeling.prompts import EncodedGroup, PromptEncoder
+from hf_bis.modeling.engine.prefix_cache import PrefixCache
+from hf_bis.modeling.engine.runner import Runner, fill
+from hf_bis.modeling.engine.sessions import open_session
+from hf_bis.modeling.prompts import EncodedGroup, MarkerFormat, Prefix
 
 OnOverflow = Literal["error", "nan"]
+Encoded = tuple[Problem, EncodedGroup]
 
 _LOOK_AHEAD = 8
 
 
 @dataclass
 class _Pending:
-    name: str
+    problem: Problem
     outputs: list[np.ndarray]
     waiting: int
 
 
-def run_problems(
-    module: nn.Module,
-    encoder: PromptEncoder,
-    forward: StepForward,
-    problems: Iterable[Problem],
-    *,
-    head_rows: list[int] | None,
-    token_budget: int,
-    on_overflow: OnOverflow,
-) -> Iterator[list[np.ndarray]]:
-    """Yield for each problem, in order, one array of shape (steps, columns) per candidate.
-
-    The columns are the logits of `head_rows`, or with None the hidden state. Steps past the length limit are NaN.
-    """
+def encode_problem(
+    prompt: MarkerFormat, problem: Problem, on_overflow: OnOverflow, prefix: Prefix | None = None
+) -> EncodedGroup:
+    """Encode a problem's candidates, after `prefix` if its question and images are encoded already."""
+    if not isinstance(problem, Problem):
+        raise InputError(f"Expected Problem(question, candidates, images); got {type(problem).__name__}.")
     check_choice("on_overflow", on_overflow, ("error", "nan"))
-    width = len(head_rows) if head_rows else forward.backbone.config.get_text_config().hidden_size
-    pending: deque[_Pending] = deque()
-    finished = 0
-
-    def encode(problem: Problem) -> tuple[str, EncodedGroup]:
-        if not isinstance(problem, Problem):
-            raise InputError(f"Expected Problem(question, candidates, images); got {type(problem).__name__}.")
-        return problem.name, _encode(encoder, problem, on_overflow)
-
-    def groups() -> Iterator[EncodedGroup]:
-        for name, group in _prefetch(encode, problems):
-            outputs = [np.full((len(each.markers) + each.cut, width), np.nan, np.float32) for each in group.rollouts]
-            pending.append(_Pending(name, outputs, sum(len(each.markers) > 0 for each in group.rollouts)))
-            yield group
-
-    carry = Carry()
-    for pack in make_packs(groups(), forward.family, token_budget, carry=True):
-        was_training = module.training
-        try:
-            with torch.no_grad():
-                values = forward.at_markers(module.eval(), pack, carry, head_rows).cpu().numpy()
-        finally:
-            module.train(was_training)
-        for branch in pack.branches:
-            target, steps = pending[branch.group - finished], len(branch.markers)
-            if not np.isfinite(values[:steps]).all():
-                raise InputError(f"{target.name}: the model's output is not finite. Check its weights and its dtype.")
-            target.outputs[branch.rollout][:steps], values = values[:steps], values[steps:]
-            target.waiting -= 1
-        while pending and not pending[0].waiting:
-            finished += 1
-            yield pending.popleft().outputs
-    yield from (each.outputs for each in pending)
-
-
-def _encode(encoder: PromptEncoder, problem: Problem, on_overflow: OnOverflow) -> EncodedGroup:
     with problem.named_errors():
-        group = encoder.encode(problem.question, problem.steps, problem.images)
+        group = prompt.encode_steps(prefix or prompt.encode_prefix(problem.question, problem.images), problem.steps)
         for index, rollout in enumerate(group.rollouts):
             if rollout.cut and on_overflow == "error":
                 raise InputError(
-                    f"candidate {index} is past the limit of {encoder.settings.max_length} tokens from step "
+                    f"candidate {index} is past the limit of {prompt.settings.max_length} tokens from step "
                     f"{len(rollout.markers) + 1} on, images and question included. Raise max_length, or pass "
                     'on_overflow="nan" (--on-overflow nan) to leave those steps unscored.'
                 )
     return group
 
 
-def _prefetch(
-    encode: Callable[[Problem], tuple[str, EncodedGroup]], problems: Iterable[Problem]
-) -> Iterator[tuple[str, EncodedGroup]]:
-    pool = ThreadPoolExecutor(max_workers=1)
-    futures: deque[Future[tuple[str, EncodedGroup]]] = deque()
-    try:
-        for problem in problems:
-            futures.append(pool.submit(encode, problem))
-            if len(futures) > _LOOK_AHEAD:
-                yield futures.popleft().result()
-        while futures:
-            yield futures.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+def encode_problems(prompt: MarkerFormat, problems: Iterable[Problem], on_overflow: OnOverflow) -> Iterator[Encoded]:
+    """Each problem with its encoding, which a thread makes a few problems ahead."""
+    return prefetched(
+        lambda problem: (problem, encode_problem(prompt, problem, on_overflow)), problems, workers=1, ahead=_LOOK_AHEAD
+    )
+
+
+def run_problems(runner: Runner, encoded: Iterable[Encoded]) -> Iterator[list[np.ndarray]]:
+    """Yield for each problem, in order, one array of shape (steps, columns) per candidate."""
+    if runner.engine.family.sharing == "packed":
+        yield from _run_packed(runner, encoded)
+        return
+    for problem, group in encoded:
+        with problem.named_errors():
+            outputs = open_session(runner, max_memory=0).outputs(group)
+        yield outputs
+
+
+def _run_packed(runner: Runner, encoded: Iterable[Encoded]) -> Iterator[list[np.ndarray]]:
+    """Small problems share a pass, and a large one runs on into the next."""
+    pending: deque[_Pending] = deque()
+    finished = 0
+
+    def groups() -> Iterator[EncodedGroup]:
+        for problem, group in encoded:
+            waiting = sum(len(each.markers) > 0 for each in group.rollouts)
+            pending.append(_Pending(problem, runner.unscored(group), waiting))
+            yield group
+
+    carried = PrefixCache(max_tokens=0)
+    for pack in make_packs(groups(), runner.engine.family, runner.token_budget, carry=True):
+        outputs = runner(pack, carried if pack.continues or pack.branches[0].cached else None)
+        carried.keep_only_last()
+        for branch, values in zip(pack.branches, pack.split(outputs), strict=True):
+            target = pending[branch.group - finished]
+            with target.problem.named_errors():
+                fill(target.outputs[branch.rollout], values)
+            target.waiting -= 1
+        while pending and not pending[0].waiting:
+            finished += 1
+            yield pending.popleft().outputs
+    yield from (each.outputs for each in pending)

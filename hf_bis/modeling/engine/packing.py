@@ -4,14 +4,16 @@ The rollouts of a question are sorted by their tokens. Each then adds only what 
 with the one before: the images, the question, and any opening words or steps. Together they form a prefix tree.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from hf_bis.modeling.backbones.families import Family
-from hf_bis.modeling.prompts import EncodedGroup, Head
+from hf_bis.modeling.prompts import EncodedGroup, Prefix
+
+# Attention gathers each branch's keys, shared ones too. Up to this many budgets, they take less room than the MLP.
+_GATHERED_BUDGETS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,18 +23,25 @@ class Branch:
     Attributes:
         group: The position of its question among those that were packed.
         rollout: Its position in that question's group.
-        head: The question's template tokens.
+        prefix: The question's prefix.
         ids: All of its tokens, shape (tokens,).
         markers: The positions of its steps' markers in `ids`.
-        shared: How many leading tokens the branch before it has already computed.
+        shared: How many leading tokens are computed already.
+        cached: Whether an earlier pass computed those, and not the branch before this one.
     """
 
     group: int
     rollout: int
-    head: Head
+    prefix: Prefix
     ids: np.ndarray
     markers: np.ndarray
-    shared: int
+    shared: int = 0
+    cached: bool = False
+
+    @property
+    def new_tokens(self) -> int:
+        """How many tokens it adds."""
+        return len(self.ids) - self.shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,78 +49,103 @@ class Pack:
     """The input of one forward pass.
 
     Attributes:
-        branches: The rollouts. If the first shares tokens, it shares them with the last of the pack before.
-        image_inputs: The processor's image tensors for the branches that share nothing, in their order.
+        branches: The rollouts.
         continues: Whether the next pack needs this one's last branch.
     """
 
     branches: list[Branch]
-    image_inputs: dict[str, torch.Tensor]
     continues: bool = False
 
     @property
     def num_tokens(self) -> int:
         """How many tokens the pass computes, not counting padding."""
-        return sum(len(branch.ids) - branch.shared for branch in self.branches)
+        return sum(branch.new_tokens for branch in self.branches)
+
+    @property
+    def attended_tokens(self) -> int:
+        """How many keys attention gathers."""
+        return sum(len(branch.ids) for branch in self.branches if branch.new_tokens)
+
+    @property
+    def prefixes_with_images(self) -> list[Prefix]:
+        """The prefixes whose images the pass computes, in order."""
+        return [branch.prefix for branch in self.branches if branch.prefix.image_inputs and not branch.shared]
+
+    def split(self, values: np.ndarray) -> list[np.ndarray]:
+        """Values with one row per step, as one array per branch."""
+        return np.split(values, np.cumsum([len(branch.markers) for branch in self.branches])[:-1])
 
 
 def make_packs(
-    groups: Iterable[EncodedGroup], family: Family | None, token_budget: int, *, carry: bool = False
+    groups: Iterable[EncodedGroup],
+    family: Family,
+    token_budget: int,
+    *,
+    carry: bool = False,
+    cached_tokens: Callable[[np.ndarray], int] | None = None,
 ) -> Iterator[Pack]:
     """Fill packs with whole rollouts, reading `groups` only as far as needed. Rollouts without steps are left out.
 
     Args:
         groups: The questions.
-        family: How the backbone packs. None makes padded batches of one question's rollouts, which share nothing.
+        family: How the backbone runs. Unless it packs, these are padded batches of one question's rollouts.
         token_budget: The most tokens in a pack, unless one rollout alone needs more.
         carry: Let a question run on into the next pack, which inference can do. Otherwise a question that does not
             fit starts a new pack, and one larger than the budget repeats its prefix.
+        cached_tokens: How many leading tokens of a rollout a cache holds.
     """
+    if family.sharing != "packed":
+        for number, group in enumerate(groups):
+            yield from padded_batches(branches_of(number, group), 0 if family.sharing == "alone" else token_budget)
+        return
     branches: list[Branch] = []
-    images: list[dict[str, torch.Tensor]] = []
-    used = 0
+    used = attended = 0
     for number, group in enumerate(groups):
-        tree = _branches(number, group, share=family is not None)
-        size = sum(len(branch.ids) - branch.shared for branch in tree)
+        tree = _sharing(branches_of(number, group), cached_tokens)
+        size = sum(branch.new_tokens for branch in tree)
         for position, branch in enumerate(tree):
-            cost = len(branch.ids) - branch.shared if family else max(len(each.ids) for each in tree)
-            full = cost > 0 and used + (cost if carry or position else size) > token_budget
-            if branches and (full or (family is None and not position)):
-                yield Pack(branches, join_images(images, family), continues=carry and branch.shared > 0)
-                branches, images, used = [], [], 0
-                if branch.shared and not carry:
-                    branch, cost = replace(branch, shared=0), len(branch.ids)
-            if not branch.shared:
-                images.append(group.image_inputs)
+            too_many = used + (branch.new_tokens if carry or position else size) > token_budget
+            too_wide = attended + len(branch.ids) > _GATHERED_BUDGETS * token_budget
+            if branches and branch.new_tokens and (too_many or too_wide):
+                continues = carry and branch.shared > 0
+                yield Pack(branches, continues)
+                branches, used, attended = [], 0, 0
+                branch = replace(branch, cached=True) if continues else replace(branch, shared=0)
             branches.append(branch)
-            used += cost
+            used, attended = used + branch.new_tokens, attended + (len(branch.ids) if branch.new_tokens else 0)
     if branches:
-        yield Pack(branches, join_images(images, family))
+        yield Pack(branches)
 
 
-def join_images(inputs: list[dict[str, torch.Tensor]], family: Family | None) -> dict[str, torch.Tensor]:
-    """The image tensors of several questions as those of one batch."""
-    inputs = [each for each in inputs if each]
-    if len(inputs) < 2:
-        return inputs[0] if inputs else {}
-    axis = family.image_axis if family else 0
-    return {name: torch.cat([each[name] for each in inputs], dim=axis) for name in inputs[0]}
+def branches_of(number: int, group: EncodedGroup) -> list[Branch]:
+    """A branch for each rollout that has a step."""
+    rollouts = enumerate(group.rollouts)
+    return [
+        Branch(number, index, group.prefix, each.ids, each.markers) for index, each in rollouts if len(each.markers)
+    ]
 
 
-def _branches(number: int, group: EncodedGroup, *, share: bool) -> list[Branch]:
-    rollouts = group.rollouts
-    order = [index for index, rollout in enumerate(rollouts) if len(rollout.markers)]
-    # Any lexicographic order puts the rollouts with the longest common start side by side.
-    order.sort(key=lambda index: rollouts[index].ids.tobytes())
-    branches: list[Branch] = []
-    for index in order:
-        ids = rollouts[index].ids
-        shared = _common_length(branches[-1].ids, ids) if share and branches else 0
-        branches.append(Branch(number, index, group.head, ids, rollouts[index].markers, shared))
-    return branches
+def padded_batches(branches: list[Branch], token_budget: int) -> Iterator[Pack]:
+    """Batches of like length, longest first, that are within the budget with their padding."""
+    rest = sorted(branches, key=lambda branch: -len(branch.ids))
+    while rest:
+        size = max(token_budget // len(rest[0].ids), 1)
+        yield Pack(rest[:size])
+        rest = rest[size:]
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """How many leading tokens are equal."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
+
+
+def _sharing(branches: list[Branch], cached_tokens: Callable[[np.ndarray], int] | None) -> list[Branch]:
+    tree: list[Branch] = []
+    # Any lexicographic order puts the rollouts with the longest common start side by side.
+    for branch in sorted(branches, key=lambda each: each.ids.tobytes()):
+        before = common_length(tree[-1].ids, branch.ids) if tree else 0
+        cached = cached_tokens(branch.ids) if cached_tokens else 0
+        tree.append(replace(branch, shared=max(before, cached), cached=cached > before))
+    return tree

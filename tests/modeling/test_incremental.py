@@ -1,0 +1,107 @@
+import math
+import random
+
+import pytest
+
+from benchmarks.random_models import FAMILIES, PACKED, TEXT_ONLY
+from hf_bis import InputError, PRMTrainer, PRMTrainingArguments, Problem
+from hf_bis.ranking.rules import RULES
+from tests.samples import as_dataset, flat, picture, training_rows
+
+WORDS = ["a", "ab", "abc d", "A longer step than the window.", "ab c"]
+
+
+def computed_tokens(model):
+    """A list that gets the tokens of each pass."""
+    counts = []
+    model.backbone.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
+    return counts
+
+
+def images_for(family):
+    return [] if family in TEXT_ONLY else [picture()]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_growing_solutions_score_as_whole_ones_and_no_step_is_computed_twice(tiny, family):
+    model, images = tiny(family), images_for(family)
+    solutions = [[f"{number}: step {step}." for step in range(4)] for number in range(3)]
+    expected = model.score("Q?", solutions, images=images)
+    group, counts = model.prompt_format.encode("Q?", solutions, images), computed_tokens(model)
+    scorer = model.incremental("Q?", images=images)
+    for length in (1, 2, 3, 4, 2, 4):
+        scores = scorer.score([each[:length] for each in solutions])
+        assert flat(scores) == pytest.approx(flat(each[:length] for each in expected), abs=1e-4)
+    prefix = len(group.prefix.ids)
+    assert sum(counts) <= prefix + sum(len(each.ids) - prefix for each in group.rollouts)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("max_memory", [0, 30_000, 100_000, None])
+def test_any_sequence_of_calls_is_right_within_the_memory_limit(tiny, family, max_memory):
+    model, rng, pool = tiny(family), random.Random(0), [[]]
+    scorer = model.incremental("Q?", images=[picture()], max_memory=max_memory, token_budget=90)
+    for _ in range(12):
+        candidates = [rng.choice(pool)[: rng.randint(0, 6)] + rng.choices(WORDS, k=rng.randint(0, 2)) for _ in range(5)]
+        pool += candidates
+        scores, expected = scorer.score(candidates), model.score("Q?", candidates, images=[picture()])
+        assert list(map(len, scores)) == list(map(len, candidates))
+        assert flat(scores) == pytest.approx(flat(expected), abs=1e-4)
+        assert scorer.memory <= scorer.max_memory
+    assert scorer.memory > 0 or max_memory is not None
+
+
+def test_a_scorer_forgets_what_earlier_weights_computed(tiny, tmp_path):
+    model = tiny("llama")
+    scorer = model.incremental("Q?")
+    before = scorer.score([["a"]])
+    args = PRMTrainingArguments(str(tmp_path), learning_rate=1e-2, lora_rank=2, save_strategy="no", use_cpu=True)
+    PRMTrainer(model, args, as_dataset(training_rows(images=lambda _: 0))).train()
+    (after,) = scorer.score([["a", "b"]])
+    assert after == pytest.approx(model.score("Q?", [["a", "b"]])[0], abs=1e-5)
+    assert after[0] != pytest.approx(before[0][0], abs=1e-3)
+
+
+def test_a_scorer_has_the_limits_of_score(tiny):
+    scorer = tiny("llama", max_length=80).incremental("Q?")
+    with pytest.raises(InputError, match="candidate 1 is past the limit"):
+        scorer.score([["a"], ["a", "b" * 80]])
+    first, second = scorer.score([["a"], ["a", "b" * 80]], on_overflow="nan")
+    assert first[0] == second[0] and math.isnan(second[1])
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5", "llava_onevision"])
+def test_a_backbone_that_cannot_pack_computes_its_image_once(tiny, family):
+    model, passes = tiny(family), []
+    model.backbone.get_encoder(modality="image").register_forward_hook(lambda *_: passes.append(1))
+    scores = model.score("Q?", [[f"Step {n}.", "So." * n] for n in range(16)], images=[picture()], token_budget=500)
+    assert len(scores) == 16 and len(passes) == 1
+
+
+@pytest.mark.parametrize("family", [*PACKED, "gemma3"])
+def test_the_top_k_are_the_start_of_the_full_ranking(tiny, family):
+    model, rng, images = tiny(family, max_length=190), random.Random(0), images_for(family)
+    problems = [
+        Problem("Q?", [rng.choices(WORDS, k=rng.randint(0, 7)) for _ in range(count)], images) for count in (9, 1, 0, 6)
+    ]
+    for rule in RULES:
+        full = model.rank_many(problems, rule=rule, on_overflow="nan")
+        for top_k in (0, 1, 3, 8):
+            tops = model.rank_many(
+                problems, rule=rule, top_k=top_k, on_overflow="nan", token_budget=rng.choice([9, 99])
+            )
+            for top, whole in zip(tops, full, strict=True):
+                assert [(each.index, each.steps) for each in top] == [
+                    (each.index, each.steps) for each in whole[:top_k]
+                ]
+                expected = flat(each.step_scores for each in whole[:top_k])
+                assert flat(each.step_scores for each in top) == pytest.approx(expected, abs=1e-4, nan_ok=True)
+
+
+def test_top_k_computes_fewer_tokens(tiny):
+    model = tiny("llama")
+    candidates, counts = [[f"{n} and {step}." * 6 for step in range(8)] for n in range(16)], computed_tokens(model)
+    best = model.rank("Q?", candidates, rule="min")[0]
+    everything = sum(counts)
+    assert model.rank("Q?", candidates, rule="min", top_k=1)[0].index == best.index
+    assert sum(counts) - everything < 0.7 * everything

@@ -16,37 +16,14 @@ from pathlib import Path
 import torch
 
 from benchmarks.plain_model import cached_prefix_scores, plain_scores
+from benchmarks.solutions import distinct_solutions, smolvlm, with_tiles
 from benchmarks.timing import timed
 from hf_bis import Problem, ProcessRewardModel, load_image, load_problems
 
-BACKBONE = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-def smolvlm(tiles: int) -> ProcessRewardModel:
-    """SmolVLM-256M with four tiles and a thumbnail, or with the thumbnail alone."""
-    options = {"size": {"longest_edge": 1024}} if tiles == 5 else {"do_image_splitting": False}
-    return ProcessRewardModel.from_backbone(BACKBONE, processor_kwargs=options)
-
-
-def with_tiles(problems: list[Problem], tiles: int) -> list[Problem]:
-    """The problems whose image gives that many tiles; with 0, all of them without images."""
-    if tiles == 0:
-        return [replace(problem, images=[]) for problem in problems]
-    sizes = [load_image(problem.images[0]).size for problem in problems]
-    return [
-        problem for problem, size in zip(problems, sizes, strict=True) if tiles == 1 or min(size) > max(size) * 0.52
-    ]
-
 
 def borrow_solutions(model: ProcessRewardModel, problems: list[Problem], path: str, count: int) -> list[Problem]:
-    """Give each problem `count` real solutions of about 250 tokens, those of one donor problem together."""
-    tokenizer = model.processor.tokenizer
-    pool = [
-        steps
-        for donor in load_problems(path)
-        for steps in dict.fromkeys(map(tuple, donor.steps))
-        if 200 <= len(tokenizer("\n\n".join(steps)).input_ids) <= 300
-    ]
+    """Give each problem `count` real solutions of about 250 tokens."""
+    pool = distinct_solutions(model, path, 200, 300)
     return [replace(each, candidates=pool[at * count : (at + 1) * count]) for at, each in enumerate(problems)]
 
 
@@ -73,9 +50,10 @@ def main() -> None:
     parser.add_argument("--tiles", type=int, choices=[0, 1, 5], default=5)
     parser.add_argument("--problems", type=int, default=1)
     parser.add_argument("--skip", type=int, default=0, help="Problems to pass over first.")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--cli", action="store_true")
     options = parser.parse_args()
-    model = smolvlm(options.tiles)
+    model = smolvlm(options.tiles, options.dtype)
     every = with_tiles(load_problems(options.data), options.tiles)[: options.skip + options.problems]
     print(f"{torch.get_num_threads()} threads, {model.backbone.dtype}, {options.tiles} tiles")
     model.score("Warm up.", [["One step."]], images=every[0].images)

@@ -17,7 +17,7 @@ from datasets import Dataset
 from transformers import PrinterCallback
 
 from benchmarks.plain_model import batch_inputs, plain_log_odds
-from benchmarks.rerank import smolvlm, with_tiles
+from benchmarks.solutions import smolvlm, with_tiles
 from benchmarks.timing import timed
 from hf_bis import PRMTrainer, PRMTrainingArguments, Problem, ProcessRewardModel, load_rollouts, select
 from hf_bis.data.rollout_problems import group_by_question

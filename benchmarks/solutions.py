@@ -1,0 +1,81 @@
+"""Real problems and solutions for the scoring benchmarks, and a model that answers with their recorded scores."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from hf_bis import Problem, ProcessRewardModel, load_image, load_problems
+from hf_bis.modeling.engine.sessions import PackedSession
+
+BACKBONE = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def smolvlm(tiles: int, dtype: str = "float32") -> ProcessRewardModel:
+    """SmolVLM-256M with four tiles and a thumbnail, or with the thumbnail alone."""
+    options = {"size": {"longest_edge": 1024}} if tiles == 5 else {"do_image_splitting": False}
+    return ProcessRewardModel.from_backbone(BACKBONE, processor_kwargs=options, dtype=dtype)
+
+
+def with_tiles(problems: list[Problem], tiles: int) -> list[Problem]:
+    """The problems whose image gives that many tiles; with 0, all of them without images."""
+    if tiles == 0:
+        return [replace(problem, images=[]) for problem in problems]
+    sizes = [load_image(problem.images[0]).size for problem in problems]
+    return [
+        problem for problem, size in zip(problems, sizes, strict=True) if tiles == 1 or min(size) > max(size) * 0.52
+    ]
+
+
+def distinct_solutions(model: ProcessRewardModel, path: str, shortest: int, longest: int) -> list[tuple[str, ...]]:
+    """The file's solutions with that many tokens, those of one problem together."""
+    tokenizer = model.processor.tokenizer
+    return [
+        steps
+        for donor in load_problems(path)
+        for steps in dict.fromkeys(map(tuple, donor.steps))
+        if shortest <= len(tokenizer("\n\n".join(steps)).input_ids) <= longest
+    ]
+
+
+def scored_sets(path: str, size: int) -> list[Problem]:
+    """The file's problems in sets of `size` candidates, with the step scores that a real model gave them."""
+    sets = []
+    for problem in load_problems(path):
+        pairs = [(steps, own) for steps, own in zip(problem.steps, problem.step_scores, strict=True) if steps]
+        for start in range(0, len(pairs) - size + 1, size):
+            steps, scores = zip(*pairs[start : start + size], strict=True)
+            sets.append(Problem(problem.question, steps, step_scores=scores))
+    return sets
+
+
+@contextmanager
+def recorded_scores(model: ProcessRewardModel, problem: Problem) -> Iterator[list[list[float]]]:
+    """While ranking with `top_k`, the model does all its work but answers with the problem's recorded scores.
+
+    An untrained model's own scores would say nothing about how early a real one can stop. Yields the scores that it
+    answers with: where candidates begin alike, the first one's.
+    """
+    recorded: dict[bytes, float] = {}
+
+    def beginnings(rollout: Any) -> list[bytes]:
+        return [rollout.ids[: marker + 1].tobytes() for marker in rollout.markers]
+
+    rollouts = model.prompt_format.encode(problem.question, problem.steps, problem.images).rollouts
+    scores = [
+        list(map(recorded.setdefault, beginnings(each), own))
+        for each, own in zip(rollouts, problem.step_scores, strict=True)
+    ]
+    compute = PackedSession.outputs
+
+    def answer(session: PackedSession, group: Any) -> list[np.ndarray]:
+        compute(session, group)
+        shares = [np.array([recorded[key] for key in beginnings(each)]) for each in group.rollouts]
+        with np.errstate(divide="ignore"):
+            return [np.log(np.stack([each, 1 - each], axis=1)) for each in shares]
+
+    with mock.patch.object(PackedSession, "outputs", answer):
+        yield scores

@@ -55,18 +55,26 @@ def plain_scores(model: ProcessRewardModel, problem: Problem, batch_size: int = 
 
 
 @torch.no_grad()
-def cached_prefix_scores(model: ProcessRewardModel, problem: Problem) -> list[list[float]]:
-    """A stronger baseline: the images and the question once, then each candidate on a copy of that cache."""
+def cached_prefix_scores(model: ProcessRewardModel, problem: Problem, batch_size: int = 1) -> list[list[float]]:
+    """A stronger baseline: the images and the question once, then candidates on copies of that cache.
+
+    A CPU is fastest on one candidate at a time, without padding, and a GPU on a batch.
+    """
     settings, backbone = model.settings, model.backbone
     text = prompt(model, problem.question, [""], len(problem.images)).removesuffix(" <prm>")
     images = {"images": [[load_image(image) for image in problem.images]]} if problem.images else {}
     inputs = model.processor(text=[text], **images, add_special_tokens=False, return_tensors="pt").to(backbone.device)
     cache = backbone(**inputs, use_cache=True, logits_to_keep=1).cache
     tokenizer, scores = getattr(model.processor, "tokenizer", model.processor), []
-    for steps in problem.steps:
-        rest = " " + "\n\n".join(f"{step.strip()}<prm>" for step in steps)
-        ids = tokenizer(rest, add_special_tokens=False, return_tensors="pt").input_ids.to(backbone.device)
-        markers = (ids[0] == settings.marker_id).nonzero()[:, 0]
-        logits = backbone(input_ids=ids, cache=copy.deepcopy(cache), use_cache=True, logits_to_keep=markers).logits[0]
-        scores.append((logits[:, settings.yes_id] - logits[:, settings.no_id]).float().sigmoid().tolist())
+    texts = [" " + "\n\n".join(f"{step.strip()}<prm>" for step in steps) for steps in problem.steps]
+    for start in range(0, len(texts), batch_size):
+        options = {"padding": True, "padding_side": "right", "add_special_tokens": False, "return_tensors": "pt"}
+        ids = tokenizer(texts[start : start + batch_size], **options).input_ids.to(backbone.device)
+        is_marker, own = ids == settings.marker_id, copy.deepcopy(cache)
+        if len(ids) > 1:
+            own.reorder_cache(torch.zeros(len(ids), dtype=torch.long))
+        kept = is_marker.any(dim=0).nonzero()[:, 0]
+        logits = backbone(input_ids=ids, cache=own, use_cache=True, logits_to_keep=kept).logits[is_marker[:, kept]]
+        found = (logits[:, settings.yes_id] - logits[:, settings.no_id]).float().sigmoid()
+        scores += [each.tolist() for each in found.split(is_marker.sum(dim=1).tolist())]
     return scores

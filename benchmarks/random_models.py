@@ -51,7 +51,7 @@ def chat_template(image: str) -> str:
 
 
 def random_backbone(family: str, *, full_size: bool = False, device: str = "cpu", dtype: Any = torch.float32) -> tuple:
-    """A backbone and its processor. `full_size` gives Qwen2.5-VL-7B's or InternVL2.5-8B's shape."""
+    """A backbone and its processor. `full_size` gives the shape of Qwen2.5-VL-7B, InternVL2.5-8B or Qwen3-8B."""
     config, processor = globals()[f"_{family}"](full_size)
     auto = transformers.AutoModelForCausalLM if family in TEXT_ONLY else transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
@@ -92,13 +92,16 @@ def _qwen2_5_vl(full_size: bool) -> tuple:
     return transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **ids), processor
 
 
-def _qwen3_vl(_: bool) -> tuple:
+def _qwen3_vl(full_size: bool) -> tuple:
     video = transformers.Qwen3VLVideoProcessor()
     processor, ids, text_ids = _qwen_parts(transformers.Qwen3VLProcessor, video, 16, 96 * 96)
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
     vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     text = TINY_TEXT | text_ids | {"head_dim": 16, "rope_parameters": rope}
+    if full_size:
+        text |= _sizes(4096, 12288, 36, 32, num_key_value_heads=8, vocab_size=151936, head_dim=128)
+        rope["mrope_section"], vision["out_hidden_size"] = [24, 20, 20], 4096
     return transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **ids), processor
 
 

@@ -37,6 +37,8 @@ def make_trainer(model: ProcessRewardModel, rows: list[dict[str, Any]], **option
 def train_plainly(model: ProcessRewardModel, rows: list[dict[str, Any]], args: PRMTrainingArguments) -> None:
     """One pass in the paper's way, on a model that our trainer has prepared, so that the same weights train."""
     backbone = model.backbone.train()
+    backbone.activation_checkpointing_enable()
+    backbone.disable_input_require_grads()
     trained = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=args.learning_rate, fused=True)
     # The authors' sampler puts rollouts of like length together, which saves padding.

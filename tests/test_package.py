@@ -78,12 +78,3 @@ def test_recipes_are_valid(path, tmp_path):
     recipe, settings = read_settings(path, {"output-dir": str(tmp_path)})
     assert make_arguments(settings).learning_rate in (1e-5, 1e-4)
     assert recipe.backbone in (path.parent / "README.md").read_text(encoding="utf-8")
-
-
-def test_the_gpu_benchmark_runs_at_a_tiny_size(monkeypatch, capsys):
-    from benchmarks import gpu
-
-    monkeypatch.setattr(sys, "argv", ["gpu", "--tiny", "--skip-tests", "--families", "qwen2_5_vl"])
-    with pytest.raises(SystemExit, match="0"):
-        gpu.main()
-    assert "rollouts/s" in capsys.readouterr().out

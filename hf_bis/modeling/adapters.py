@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_bis.errors import InputError
-from hf_bis.modeling.backbones.families import vision_tower
+from hf_bis.modeling.backbones.families import audio_parts, vision_tower
 from hf_bis.modeling.devices import free_memory
 
 
@@ -24,7 +24,7 @@ def completed_config(config: LoraConfig, backbone: PreTrainedModel, marker_id: i
     config.task_type, config.inference_mode = None, False
     modules = dict(backbone.named_modules())
     if config.target_modules in (None, "all-linear"):
-        skipped = {module for part in vision_tower(backbone) for module in part.modules()}
+        skipped = {module for part in (*vision_tower(backbone), *audio_parts(backbone)) for module in part.modules()}
         skipped.add(backbone.get_output_embeddings())
         config.target_modules = {
             name for name, module in modules.items() if isinstance(module, nn.Linear) and module not in skipped

@@ -35,6 +35,22 @@ def free_memory(device: torch.device) -> int | None:
     return None
 
 
+def to_device(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Copy without waiting for the device, where that is safe: only CUDA keeps the source alive until it is read."""
+    return tensor.to(device, dtype, non_blocking=device.type == "cuda")
+
+
+@contextmanager
+def without_planned_attention() -> Iterator[None]:
+    """Keep torch's SDPA from cuDNN, which recent cards prefer and which builds a plan for every new length."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
 @contextmanager
 def naming_the_budget(tokens: int, token_budget: int) -> Iterator[None]:
     """Around a pass of `tokens` tokens: if it runs out of memory, say which option helps."""

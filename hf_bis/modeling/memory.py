@@ -35,7 +35,7 @@ class TokenBytes:
     image: int
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, dtype: torch.dtype) -> Self:
+    def of(cls, config: PreTrainedConfig, dtype: torch.dtype, *, all_weights_train: bool = False) -> Self:
         """For a backbone that computes in `dtype`."""
         text, size = config.get_text_config(), dtype.itemsize
         # Where layers differ, as in Gemma 4, the last is of the larger kind.
@@ -44,11 +44,15 @@ class TokenBytes:
         heads = getattr(text, "num_attention_heads", 1)
         head_size = getattr(text, "head_dim", None) or hidden // heads
         cache = 2 * (getattr(text, "num_key_value_heads", None) or heads) * head_size * size
+        # Qwen3 and Gemma also normalise each head's queries and keys, in float32.
+        head_norms = 4 * heads * head_size + 2 * cache // size if text.model_type.startswith(("qwen3", "gemma")) else 0
+        # In mixed precision, the stream is then float32, norms keep their result, and each layer casts its own input.
+        for_weights = (8 + 3 * size) * hidden + head_norms if all_weights_train else 0
         return cls(
             layers=text.num_hidden_layers,
             # Two norms keep float32 inputs; attention and the MLP keep their inputs and their inner tensors.
-            kept=8 * hidden + size * (2 * hidden + 2 * heads * head_size + 4 * inner),
-            recomputed=size * hidden,
+            kept=8 * hidden + size * (2 * hidden + 2 * heads * head_size + 4 * inner) + head_norms + for_weights,
+            recomputed=(4 if all_weights_train else size) * hidden,
             layer_cache=cache,
             working=16 * hidden + 4 * size * inner,
             image=_image_bytes(config, size),

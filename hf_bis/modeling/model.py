@@ -100,7 +100,7 @@ class ProcessRewardModel:
             max_length: The most tokens in a rollout. By default 8,192, or the backbone's context if that is shorter.
             attention: See the class.
             **model_kwargs: `load_in_4bit`, and what transformers takes: `dtype`, `device_map`, `revision`, `token`
-                and so on. The default dtype is bfloat16 with a GPU and float32 without.
+                and so on. The default dtype is bfloat16 on a CUDA GPU that has it, and else float32.
         """
         if max_length is not None and max_length < 1:
             raise InputError(f"max_length is {max_length}; it must be at least 1.")

@@ -19,6 +19,7 @@ from hf_bis.training.loaders import BatchLoader, training_loader
 from hf_bis.training.memory_plan import MemoryPlan, trained_parameters
 from hf_bis.training.output_folder import disk_available, disk_needed
 from hf_bis.training.rows import TrainingRows
+from hf_bis.training.sharding import Sharding
 
 # What a process can use of the common cards, after the driver and its own context.
 CARDS = {"24 GB": 23_000_000_000, "48 GB": 47_000_000_000, "80 GB": 82_000_000_000}
@@ -92,7 +93,7 @@ def _memory_rows(
     model: ProcessRewardModel, args: PRMTrainingArguments, cards: dict[str, int], longest: int
 ) -> Iterator[tuple[str, ...]]:
     # A sharded run that is estimated in one process has not said how many it will have.
-    unknown = (args.fsdp or args.deepspeed_plugin) and args.world_size == 1
+    unknown = Sharding.of(args).state and args.world_size == 1
     for processes in (4, 8) if unknown else (args.world_size,):
         plan = MemoryPlan.of(model, args, processes)
         for name, memory in cards.items():

@@ -14,6 +14,7 @@ from hf_bis.modeling.memory import TokenBytes
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.preparation import trains
+from hf_bis.training.sharding import Sharding
 
 # A question's rollouts must share a pass to share their prefix, which saves more than recomputing costs.
 _SHARING_BUDGET = 4096
@@ -43,36 +44,39 @@ class MemoryPlan:
     @classmethod
     def of(cls, model: ProcessRewardModel, args: PRMTrainingArguments, processes: int) -> Self:
         """For a model that `prepare_model` has been through, which may be on the meta device."""
-        backbone, mixed = model.engine.backbone, args.mixed_precision != "no"
-        unmixed = backbone.dtype if isinstance(model.backbone, PeftModel) else torch.float32
-        sizes = TokenBytes.of(backbone.config, torch.bfloat16 if mixed else unmixed)
-        trained, frozen = trained_parameters(model), frozen_bytes(model)
-        state = trained * (8 + optimizer_bytes(args))
-        embeddings = sizes.recomputed * backbone.config.get_text_config().vocab_size
-        stage = args.deepspeed_plugin.zero_stage if args.deepspeed_plugin else 0
-        if args.fsdp or stage == 3:
+        backbone, adapted = model.engine.backbone, isinstance(model.backbone, PeftModel)
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
+        mixed, dtype = dtype is not None, dtype or (backbone.dtype if adapted else torch.float32)
+        sizes = TokenBytes.of(backbone.config, dtype, all_weights_train=not adapted)
+        trained, frozen, sharding = trained_parameters(model), frozen_bytes(model), Sharding.of(args)
+        state = 0 if sharding.offloads_state else trained * (8 + optimizer_bytes(args))
+        text = backbone.config.get_text_config()
+        embeddings = dtype.itemsize * text.hidden_size * text.vocab_size
+        if sharding.weights:
             # The embeddings, the head and two layers are whole at a time, with their gradients.
             resident = (frozen + state) / processes + 4 * embeddings + 8 * trained / sizes.layers
-        elif stage:
+        elif sharding.state:
             resident = frozen + 4 * trained + state / processes
         else:
-            # Autocast keeps a 16-bit copy of trained weights, and DDP one of the gradients.
-            resident = frozen + state + trained * (2 * mixed + 4 * (processes > 1))
+            # Autocast keeps a copy of each weight that is not in its precision, and DDP one of the gradients.
+            uncast = (each for each in backbone.parameters() if each.is_floating_point() and each.dtype != dtype)
+            copied = trained + sum(each.numel() for each in uncast if not each.requires_grad)
+            resident = frozen + state + 2 * copied * mixed + 4 * trained * (processes > 1)
         recomputes = args.activation_checkpointing
         estimable = model.engine.family.sharing == "packed" and not any(map(trains, vision_tower(backbone)))
         if recomputes is None and (not estimable or len({each.device for each in backbone.parameters()}) > 1):
             recomputes = True
-        # Training the marker's embedding copies the whole table, or makes a gradient of its size.
-        return cls(sizes, int(resident), 2 * embeddings, recomputes)
+        # Training the marker's embedding copies the whole table. Training all of it makes two float32 gradients.
+        return cls(sizes, int(resident), embeddings * (2 if adapted else 4), recomputes)
 
     def peak(self, tokens: int, recomputed: int, attended: int | None = None) -> int:
         """The most that a pass of `tokens` takes, if it gathers `attended` keys and recomputes that many layers."""
         sizes = self.sizes
         layer = tokens * sizes.kept + (attended or 2 * tokens) * sizes.layer_cache
         # The last layers keep their activations, and have freed them before any earlier one runs again.
-        activations = max(sizes.layers - recomputed, 1) * layer + tokens * (
-            recomputed * sizes.recomputed + sizes.working
-        )
+        kept = max(sizes.layers - recomputed, 1) * layer + tokens * recomputed * sizes.recomputed
+        # Half of a layer's temporary tensors are among those that it keeps.
+        activations = kept + tokens * sizes.working // 2
         return int(self.resident + _GAPS * max(activations, tokens * sizes.image, self.passing) + _WORKSPACES)
 
     def layers_to_recompute(self, memory: int, tokens: int, attended: int | None = None) -> int:

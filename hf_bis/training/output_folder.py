@@ -17,6 +17,7 @@ from hf_bis.modeling.settings import SETTINGS_FILE
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.memory_plan import frozen_bytes, optimizer_bytes, trained_parameters
 from hf_bis.training.resuming import last_whole_checkpoint
+from hf_bis.training.sharding import Sharding
 
 _ELSEWHERE = "Choose another output_dir (--output-dir)."
 
@@ -70,7 +71,7 @@ def disk_needed(model: ProcessRewardModel, args: PRMTrainingArguments, updates: 
     checkpoint = saved if args.save_only_model else saved + trained * optimizer_bytes(args)
     if args.deepspeed_plugin and not args.save_only_model:
         checkpoint += saved + 4 * trained
-    elif "FULL" in (args.fsdp_plugin_args or {}).get("state_dict_type", "") and not args.save_only_model:
+    elif Sharding.of(args).whole_state_dict and not args.save_only_model:
         checkpoint += saved
     every = args.save_steps if args.save_steps >= 1 else math.ceil(args.save_steps * updates)
     saves = {"no": 0, "epoch": math.ceil(args.num_train_epochs)}.get(

@@ -9,7 +9,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from hf_bis.errors import InputError
-from hf_bis.modeling.backbones.families import projector, vision_tower
+from hf_bis.modeling.backbones.families import audio_parts, projector, vision_tower
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PRMTrainingArguments
 
@@ -28,9 +28,8 @@ def prepare_model(
     for module in tower:
         if args.freeze_vision_tower or not has_images or not adapted:
             module.requires_grad_(has_images and not args.freeze_vision_tower)
-    if not has_images:
-        for module in projector(backbone):
-            module.requires_grad_(False)
+    for module in [*audio_parts(backbone), *([] if has_images else projector(backbone))]:
+        module.requires_grad_(False)
 
 
 def keep_trained_weights_in_float32(model: ProcessRewardModel, args: PRMTrainingArguments) -> None:

@@ -1,11 +1,13 @@
 """Activation checkpointing of as few layers as each pass needs."""
 
+import warnings
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from transformers import GradientCheckpointingLayer, TrainerCallback
 
+from hf_bis.io.text_table import format_size
 from hf_bis.modeling.devices import free_memory
 from hf_bis.modeling.engine.packing import Pack
 from hf_bis.modeling.memory import largest_budget
@@ -29,15 +31,27 @@ class Recomputation(TrainerCallback):
         self.token_budget = args.token_budget or largest_budget(args.device)
         if self._memory is None:
             return
-        loaded = sum(each.nbytes for each in model.backbone.parameters() if each.device.type == args.device.type)
-        self._memory = int(accelerator.gather(torch.tensor([self._memory + loaded], device=args.device)).min())
+        loaded = [each for each in model.backbone.parameters() if each.device.type == args.device.type]
+        # A device map spreads the weights, and with them their gradients and activations.
+        devices = {each.device for each in loaded} or {args.device}
+        own = sum(free_memory(device) or 0 for device in devices) + sum(each.nbytes for each in loaded)
+        self._memory = int(accelerator.gather(torch.tensor([own], device=args.device)).min())
         self.token_budget = args.token_budget or self._plan.token_budget(self._memory, self.token_budget)
         if args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3:
             # There a recomputed layer gathers its weights again, so all processes must always recompute the same.
             self._fixed_tokens = max(self.token_budget, model.settings.max_length)
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
-        backbone = self._model.engine.backbone
+        backbone, plan = self._model.engine.backbone, self._plan
+        if self._memory is not None:
+            needed = plan.peak(self.token_budget, plan.layers_to_recompute(self._memory, self.token_budget))
+            if needed > self._memory:
+                warnings.warn(
+                    f"This run needs about {format_size(needed)} with a token_budget (--token-budget) of "
+                    f"{self.token_budget}, and the GPU has {format_size(self._memory)}. "
+                    "LoRA, a 4-bit base or FSDP need less.",
+                    stacklevel=2,
+                )
         if args.activation_checkpointing is None and self._memory is not None:
             backbone.activation_checkpointing_enable()
             backbone.disable_input_require_grads()

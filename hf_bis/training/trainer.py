@@ -18,7 +18,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.training_args import ParallelMode
 
 from hf_bis.errors import InputError
-from hf_bis.modeling.devices import naming_the_budget
+from hf_bis.modeling.devices import naming_the_budget, without_planned_attention
 from hf_bis.modeling.engine.packing import Pack
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PRMTrainingArguments
@@ -172,7 +172,7 @@ class PRMTrainer(SavingTrainer):
             self.accelerator.sync_gradients = synchronise and last
             self._recomputation.before_pass(pack)
             deferring = nullcontext() if last or self._sharded else self.accelerator.no_sync(model)
-            with deferring, naming_the_budget(pack.num_tokens, self.token_budget):
+            with deferring, without_planned_attention(), naming_the_budget(pack.num_tokens, self.token_budget):
                 # As an array, because `Trainer` would cast a tensor of soft labels to DeepSpeed's 16 bits.
                 pass_inputs = {"pack": pack, "targets": targets}
                 loss += super().training_step(model, pass_inputs, num_items_in_batch).to(loss.device)

@@ -100,7 +100,8 @@ def test_plain_attention_and_the_cache_baseline_give_the_same_scores(tiny):
     problem, model = problem_with(2), tiny("qwen2_5_vl")
     (packed,), (padded,) = model.score_many([problem]), tiny("qwen2_5_vl", attention="plain").score_many([problem])
     assert flat(padded) == pytest.approx(flat(packed), abs=1e-4)
-    assert flat(cached_prefix_scores(model, problem)) == pytest.approx(flat(packed), abs=1e-4)
+    for batch_size in (1, 3):
+        assert flat(cached_prefix_scores(model, problem, batch_size)) == pytest.approx(flat(packed), abs=1e-4)
 
 
 def test_shared_work_is_done_once_and_passes_stay_within_the_budget(tiny):

@@ -43,6 +43,16 @@ def test_only_the_layers_that_do_not_fit_run_again(room_for, runs, tmp_path, mon
     assert_same_weights(model, plain_update(four_layers(), rows, in_tower))
 
 
+def test_the_launchers_fsdp_is_planned_as_that_of_the_arguments(tiny, tmp_path, monkeypatch):
+    model, args = tiny("llama"), PRMTrainingArguments(str(tmp_path))
+    sharded, whole = (
+        MemoryPlan.of(model, PRMTrainingArguments(str(tmp_path), fsdp=True), 8),
+        MemoryPlan.of(model, args, 8),
+    )
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    assert MemoryPlan.of(model, args, 8) == sharded != whole
+
+
 def test_running_out_of_memory_in_training_names_the_budget(tiny, tmp_path):
     def fail(_):
         raise torch.OutOfMemoryError("CUDA out of memory.")

@@ -70,3 +70,8 @@ def projector(backbone: PreTrainedModel) -> list[nn.Module]:
         for path, module in backbone.named_modules()
         if any(name in path.rpartition(".")[2] for name in _CONNECTOR_NAMES)
     ]
+
+
+def audio_parts(backbone: PreTrainedModel) -> list[nn.Module]:
+    """The modules that only sound passes through, as in Gemma 4."""
+    return [module for name, module in backbone.base_model.named_children() if "audio" in name]

@@ -17,6 +17,7 @@ from transformers.masking_utils import sdpa_mask
 
 from hf_bis.errors import InputError
 from hf_bis.modeling.backbones.families import Family
+from hf_bis.modeling.devices import to_device
 from hf_bis.modeling.engine import kernels
 from hf_bis.modeling.engine.prefix_cache import PrefixCache
 
@@ -66,7 +67,7 @@ class TreeLayout:
     def indices(self, device: torch.device) -> list[torch.Tensor]:
         """The new slots, all paths end to end, and the bounds of the branches' queries and of their paths."""
         if device not in self._on_device:
-            self._on_device[device] = [each.to(device, non_blocking=True) for each in self._indices]
+            self._on_device[device] = [to_device(each, device) for each in self._indices]
         return self._on_device[device]
 
     def mask(self, queries: int, keys: int, like: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from transformers import Cache, PreTrainedModel
 
 from hf_bis.errors import InputError
 from hf_bis.modeling.backbones.families import Family
+from hf_bis.modeling.devices import to_device, without_planned_attention
 from hf_bis.modeling.engine.attention import Kernel, TreeLayout, use_own_attention
 from hf_bis.modeling.engine.packing import Branch, Pack
 from hf_bis.modeling.engine.prefix_cache import PrefixCache
@@ -41,7 +42,7 @@ class Engine:
     @contextmanager
     def scoring(self, module: nn.Module) -> Iterator[None]:
         """No gradients and no dropout. Threads take turns, so that memory stays within one budget."""
-        with self._lock, torch.no_grad():
+        with self._lock, torch.no_grad(), without_planned_attention():
             was_training = module.training
             try:
                 if was_training:
@@ -135,7 +136,7 @@ class Engine:
         joined: dict[str, list[torch.Tensor]] = {}
         for prefix in pack.prefixes_with_images:
             for name, value in prefix.image_inputs.items():
-                moved = value.to(device, dtype if value.is_floating_point() else None, non_blocking=True)
+                moved = to_device(value, device, dtype if value.is_floating_point() else None)
                 joined.setdefault(name, []).append(moved)
         return {name: torch.cat(parts, self.family.image_axis) for name, parts in joined.items()}
 
@@ -158,7 +159,7 @@ class Engine:
             mm_token_type_ids=(ids == self.backbone.config.image_token_id).int(),
             image_grid_thw=prefix.image_inputs.get("image_grid_thw"),
         )
-        return np.array(positions[:, 0].tolist())
+        return positions[:, 0].numpy()
 
 
 def _trace(pack: Pack, cache: PrefixCache | None) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -174,4 +175,4 @@ def _trace(pack: Pack, cache: PrefixCache | None) -> tuple[np.ndarray, list[np.n
 
 
 def _tensor(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(values).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(values), device)

@@ -91,6 +91,8 @@ def load_weights(name: str, settings: PRMSettings, **model_kwargs: Any) -> PreTr
     if model_kwargs.get("load_in_4bit") is not False:
         model_kwargs.setdefault("quantization_config", settings.quantization)
     adapter = PeftConfig.from_pretrained(name, **hub)
+    if not adapter.base_model_name_or_path:
+        raise InputError(f"{name} is an adapter whose base was never saved, so it can only resume its own run.")
     base_kwargs = {**model_kwargs, "revision": adapter.revision, "subfolder": ""}
     base = load_backbone(adapter.base_model_name_or_path, **base_kwargs)
     make_room_for_marker(base, settings.marker_id)

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -72,7 +73,9 @@ class ProcessRewardModel:
         stock = backbone.get_base_model() if isinstance(backbone, PeftModel) else backbone
         self.backbone, self.processor = backbone, processor
         self.settings = settings or add_marker(stock, processor)
-        self.settings.quantization = quantization_of(stock)
+        if (quantization := quantization_of(stock)) != self.settings.quantization:
+            self.settings.quantization = quantization
+            self.settings.training.pop("metrics", None)
         self.prompt_format = PROMPT_FORMATS[self.settings.prompt_format](processor, self.settings)
         self.head = install_head(stock, self.settings)
         family = family_of(stock.config, share=attention != "plain")
@@ -238,8 +241,8 @@ class ProcessRewardModel:
     ) -> list[Ranking]:
         """`rank`'s result for each problem, in order."""
         check_choice("rule", rule, tuple(RULES))
-        if top_k is not None and top_k < 0:
-            raise InputError(f"top_k is {top_k}; it must be at least 0.")
+        if top_k is not None and not (isinstance(top_k, Integral) and top_k >= 0):
+            raise InputError(f"top_k is {top_k!r}; it must be a whole number of at least 0.")
         problems, runner = list(problems), self.runner(token_budget)
         encoded = encode_problems(self.prompt_format, problems, on_overflow)
         scores = ranking_scores(runner, encoded, self.head.scores, rule, top_k)
@@ -274,6 +277,9 @@ class ProcessRewardModel:
         config = adapters.completed_config(peft_config, self.backbone, self.settings.marker_id)
         self.backbone = get_peft_model(self.backbone, config, revision=self._revision).train(self.backbone.training)
         self.head = install_head(self.engine.backbone, self.settings)
+        for name in ("lora_rank", "lora_alpha"):
+            # Those of an adapter that was merged.
+            self.settings.training.get("arguments", {}).pop(name, None)
         self.weights_changed()
         return self
 
@@ -306,6 +312,12 @@ class ProcessRewardModel:
     def save_pretrained(self, save_directory: StrPath) -> None:
         """Write the backbone or its adapter, the processor and the settings, as transformers and PEFT store them."""
         save_checkpoint(Path(save_directory), self.backbone, self.processor, self.settings)
+        self.weights_saved(save_directory)
+
+    def weights_saved(self, folder: StrPath) -> None:
+        """Note where weights that have changed are stored now, for a later adapter to point at."""
+        if not isinstance(self.backbone, PeftModel) and not self.backbone.name_or_path:
+            self.backbone.name_or_path, self._revision = _full_name(folder), None
 
     def push_to_hub(
         self, repo_id: str, *, commit_message: str | None = None, base_model: str | None = None, **repo_options: Any
@@ -320,7 +332,7 @@ class ProcessRewardModel:
         """
         repo = Repo(repo_id, "model", **repo_options)
         with tempfile.TemporaryDirectory() as folder:
-            self.save_pretrained(folder)
+            save_checkpoint(Path(folder), self.backbone, self.processor, self.settings)
             return push_model_folder(Path(folder), repo, commit_message=commit_message, base_model=base_model)
 
     def runner(self, token_budget: int | None = None, *, hidden: bool = False) -> Runner:

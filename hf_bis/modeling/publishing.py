@@ -44,17 +44,20 @@ def push_model_folder(
         adapter["base_model_name_or_path"] = training["base_model"]
     configs = _public(configs)
     files |= {name: json.dumps(config, indent=2).encode() for name, config in configs.items()}
-    settings = configs[SETTINGS_FILE]
 
     def update_card(card: str, _: list[str]) -> str:
-        header, body = split_card(card)
-        section = render_section(
-            "modeling/templates/model.md", repo_id=repo.id, settings=settings, adapter=bool(adapter), names=METRIC_NAMES
-        )
-        header = _model_header(header, repo.id, settings["training"], bool(adapter))
-        return join_card(header, with_section(body, "model", section), ["hf_bis", "process-reward-model"])
+        return model_card(card, repo.id, configs[SETTINGS_FILE], adapter=bool(adapter))
 
     return repo.commit(files, update_card, is_weights_file, commit_message or "Upload model")
+
+
+def model_card(card: str, repo_id: str, settings: dict[str, Any], *, adapter: bool) -> str:
+    """The README `card`, which may be empty, with our section for a model with these settings."""
+    header, body = split_card(card)
+    values = {"repo_id": repo_id, "settings": settings, "adapter": adapter, "names": METRIC_NAMES}
+    section = render_section("modeling/templates/model.md", **values)
+    header = _model_header(header, repo_id, settings["training"], adapter)
+    return join_card(header, with_section(body, "model", section), ["hf_bis", "process-reward-model"])
 
 
 def _model_header(header: dict[str, Any], repo_id: str, training: dict[str, Any], adapter: bool) -> dict[str, Any]:
@@ -65,7 +68,7 @@ def _model_header(header: dict[str, Any], repo_id: str, training: dict[str, Any]
         header["datasets"] = repos
     # Results of the weights that this push replaces no longer hold; those that the owner added are theirs to edit.
     source = {"name": "hf_bis", "url": f"https://huggingface.co/{repo_id}"}
-    index = header.pop("model-index", None) or [{"name": repo_id.partition("/")[2], "results": []}]
+    index = header.pop("model-index", None) or [{"name": repo_id.rpartition("/")[2], "results": []}]
     index[0]["results"] = [each for each in index[0].get("results", []) if each.get("source") != source]
     for name, metrics in training.get("metrics", {}).items():
         values = [

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +66,10 @@ class PRMTrainingArguments(TrainingArguments):
         for name, least in {"lora_rank": 1, "learning_rate": 0, "seed": 0, "dataloader_num_workers": 0}.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise InputError(f"{name} is {value}; it must be at least {least}.")
+        if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
+            raise InputError("A run needs an update: num_train_epochs or max_steps must be above 0.")
+        if self.learning_rate == 0:
+            warnings.warn("With a learning_rate of 0, no weight will change.", stacklevel=3)
         if self.auto_find_batch_size:
             raise InputError("auto_find_batch_size has no effect on memory here; lower token_budget instead.")
         self._size_updates()

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from hf_bis.errors import InputError
 from hf_bis.io.text_table import format_size, format_table
 from hf_bis.io.workers import prefetched
 from hf_bis.modeling.devices import free_memory
@@ -47,6 +48,8 @@ def estimate_run(
     )
     loader = replace(loader, schedule=replace(loader.schedule, processes=1, process=0))
     counts, total = _count(loader), len(rows.rows)
+    if not counts.computed:
+        raise InputError(f"No rollout's first step fits max_length={model.settings.max_length}. Raise it.")
     updates = loader.schedule.updates(args.num_train_epochs, args.max_steps)
     epochs = updates / loader.schedule.updates(1, 0)
     scale, about = total / counts.rollouts, "about " * (counts.rollouts < total)
@@ -58,7 +61,7 @@ def estimate_run(
         ("trained parameters", f"{trained_parameters(model):,}"),
         ("tokens computed", f"{about}{counts.computed * scale * epochs:,.0f}"),
         ("tokens without sharing", f"{about}{counts.unshared * scale * epochs:,.0f}"),
-        ("saving from sharing", f"{counts.unshared / max(counts.computed, 1):.2f}x"),
+        ("saving from sharing", f"{counts.unshared / counts.computed:.2f}x"),
         (f"rollouts cut at {model.settings.max_length:,} tokens", f"{about}{counts.cut * scale:,.0f}"),
         ("longest rollout" + " in the sample" * bool(about), f"{counts.longest:,} tokens"),
         ("disk for a checkpoint", format_size(checkpoint)),

@@ -20,7 +20,9 @@ from hf_bis.training.evaluation import evaluation_set
 from hf_bis.training.output_folder import check_holds_no_other_run, check_keeps_source
 from hf_bis.training.preparation import prepare_model
 from hf_bis.training.recipe import TrainingRecipe, make_arguments
+from hf_bis.training.resuming import checkpoint_to_resume
 from hf_bis.training.rows import inspect_rollouts
+from hf_bis.training.run_record import describe_run
 from hf_bis.training.trainer import PRMTrainer
 
 
@@ -63,6 +65,7 @@ def estimate_recipe(recipe: TrainingRecipe, settings: dict[str, Any]) -> str:
     with refusals_as_input_errors("set up training"):
         prepare_model(model, on_gpu, _peft_config(recipe), has_images=rows.has_images)
     check_keeps_source(Path(args.output_dir), model)
+    checkpoint_to_resume(args.resume_from_checkpoint, args.output_dir, model, describe_run(rows, model, args, {}))
     report = estimate_run(model, rows, on_gpu, args.device)
     return "" if args.process_index else report
 
@@ -98,4 +101,6 @@ def _load_model(recipe: TrainingRecipe, args: PRMTrainingArguments, model_kwargs
 
 
 def _peft_config(recipe: TrainingRecipe) -> LoraConfig | None:
+    if str((recipe.peft_config or {}).get("peft_type", "LORA")).upper() != "LORA":
+        raise InputError("peft_config takes the options of LoRA, and no other peft_type.")
     return None if recipe.peft_config is None else LoraConfig(**recipe.peft_config)

@@ -51,6 +51,8 @@ def check_keeps_source(folder: Path, model: ProcessRewardModel) -> None:
 
 def check_holds_no_other_run(folder: Path, resume: str | bool | None) -> None:
     """Raise if a run that resumes from `resume` would remove another's checkpoints, or a model that is not ours."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. {_ELSEWHERE}")
     if resume is True or (resume and Path(resume).resolve().parent == folder.resolve()):
         return
     if last_whole_checkpoint(folder):

@@ -1,5 +1,6 @@
 """Gets a model ready for a run: its adapter, what is frozen, and the precision of what is not."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,12 @@ def prepare_model(
     backbone, adapted = model.engine.backbone, isinstance(model.backbone, PeftModel)
     if not adapted and (model.settings.quantization or getattr(backbone, "is_quantized", False)):
         raise InputError("Quantized weights cannot be trained. Add an adapter with lora_rank (--lora-rank).")
+    if adapted and not model.backbone.active_peft_config.base_model_name_or_path:
+        warnings.warn(
+            "The weights under this adapter are not stored anywhere, so it can be saved only after merge_lora(). To "
+            "keep it apart, call save_pretrained before adding it.",
+            stacklevel=3,
+        )
     tower = vision_tower(backbone)
     if adapted and not args.freeze_vision_tower and not any(trains(module) for module in tower):
         raise InputError("LoRA leaves the vision tower frozen; drop freeze_vision_tower=False or the adapter.")

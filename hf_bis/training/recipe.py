@@ -1,6 +1,7 @@
 """A training run described by plain settings, as in a recipe file."""
 
 import difflib
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -86,6 +87,8 @@ def _typed(name: str, value: Any) -> Any:
     members = [get_origin(each) or each for each in get_args(_TYPES[name]) or [_TYPES[name]]]
     if isinstance(value, str) and value.startswith(("{", "[")) and {dict, list} & {*members}:
         value = _parse_yaml(value, name)
+    if isinstance(value, str) and float in members and re.fullmatch(r"\.\d+", value):
+        value = float(value)
     if value in (None, "null") and type(None) in members:
         return None
     if value is False and bool not in members and str in members:

@@ -6,30 +6,36 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils.constants import FSDP_MODEL_NAME
-from peft import PeftConfig
+from peft import LoraConfig, PeftConfig, PeftModel
 from torch import nn
 
 from hf_bis.errors import InputError
 from hf_bis.modeling.checkpoints import ADAPTER_FILE
+from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.modeling.settings import SETTINGS_FILE, read_settings
 from hf_bis.training.run_record import adapter_arguments
 
 # The saved optimizer brings its own settings back, and the others decide which rollouts and labels come next.
 _FIXED = (
-    *("learning_rate", "weight_decay", "optim", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("learning_rate", "weight_decay", "optim", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("lr_scheduler_type", "warmup_steps", "lora_rank", "lora_alpha", "freeze_vision_tower"),
     *("labels", "label_threshold", "rollouts_per_update", "group_by_question", "seed", "data_seed"),
 )
 
 
-def checkpoint_to_resume(wanted: str | bool | None, output_dir: str, record: dict[str, Any]) -> str | None:
+_FIXED_IN_ADAPTER = ("target_modules", "modules_to_save", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+
+
+def checkpoint_to_resume(
+    wanted: str | bool | None, output_dir: str, model: ProcessRewardModel, record: dict[str, Any]
+) -> str | None:
     """The folder to resume from, if any: the one named, or with True the last whole one of the run in `record`."""
     if not wanted:
         return None
     folder = last_whole_checkpoint(Path(output_dir)) if wanted is True else Path(wanted)
     if folder is None or not _is_whole(folder):
         raise InputError(f"There is no whole checkpoint to resume from in {folder or output_dir}.")
-    _check_same_run(folder, record)
+    _check_same_run(folder, model, record)
     return str(folder)
 
 
@@ -48,16 +54,24 @@ def _is_whole(checkpoint: Path) -> bool:
     return True
 
 
-def _check_same_run(checkpoint: Path, record: dict[str, Any]) -> None:
-    """Raise if the checkpoint was trained on other rollouts, or on other labels or batches of them."""
+def _check_same_run(checkpoint: Path, model: ProcessRewardModel, record: dict[str, Any]) -> None:
+    """Raise if the checkpoint is of another model, or was trained on other rollouts or with other settings."""
     # Version 1 wrote no settings beside FSDP's shards.
     if not (checkpoint / SETTINGS_FILE).is_file():
         return
     stored = read_settings(checkpoint / SETTINGS_FILE).training
     arguments = stored.get("arguments", {})
-    if (checkpoint / ADAPTER_FILE).is_file():
-        arguments |= adapter_arguments(PeftConfig.from_pretrained(str(checkpoint)))
+    adapter = PeftConfig.from_pretrained(str(checkpoint)) if (checkpoint / ADAPTER_FILE).is_file() else None
+    arguments |= adapter_arguments(adapter) if adapter else {}
     changed = [name for name in _FIXED if arguments.get(name) != record["arguments"].get(name)]
+    if adapter and isinstance(model.backbone, PeftModel):
+        changed += _differences(adapter, model.backbone.active_peft_config)
+    # Version 1 does not say.
+    quantization = json.loads((checkpoint / SETTINGS_FILE).read_bytes()).get(
+        "quantization", model.settings.quantization
+    )
+    if quantization != model.settings.quantization:
+        changed.append("load_in_4bit")
     if stored.get("data", {}).get("digest") != record["data"]["digest"]:
         changed.insert(0, "rollouts")
     if changed:
@@ -65,6 +79,14 @@ def _check_same_run(checkpoint: Path, record: dict[str, Any]) -> None:
             f"{checkpoint} was trained with other {changed[0]}, so this run cannot resume it. To train it further, "
             "start a new run from it, with from_pretrained or --backbone."
         )
+
+
+def _differences(stored: LoraConfig, present: LoraConfig) -> list[str]:
+    changed = [name for name in _FIXED_IN_ADAPTER if getattr(stored, name) != getattr(present, name)]
+    # The base's folder may have moved since.
+    if len({Path(each.base_model_name_or_path or "").name for each in (stored, present)}) > 1:
+        changed.append(f"weights under its adapter ({stored.base_model_name_or_path})")
+    return changed
 
 
 def check_restored(model: nn.Module, load_result: Any) -> None:

@@ -1,6 +1,8 @@
 """The part of `PRMTrainer` that saves, restores and pushes a reward model."""
 
+import re
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,11 @@ from huggingface_hub import CommitInfo
 from peft import PeftModel
 from transformers import Trainer
 
-from hf_bis.io.atomic import write_json
+from hf_bis.io.atomic import write_json, write_text
 from hf_bis.io.repo import Repo
 from hf_bis.modeling.checkpoints import save_checkpoint
 from hf_bis.modeling.model import ProcessRewardModel
-from hf_bis.modeling.publishing import check_adapter_base, push_model_folder
+from hf_bis.modeling.publishing import check_adapter_base, model_card, push_model_folder
 from hf_bis.modeling.settings import SETTINGS_FILE
 from hf_bis.training.output_folder import FolderLock
 from hf_bis.training.resuming import check_restored
@@ -35,8 +37,17 @@ class SavingTrainer(Trainer):
             return
         with self.output_lock.held():
             self._export(output_dir)
+        self.reward_model.weights_saved(output_dir or self.args.output_dir)
         if self.args.push_to_hub:
             self.push_to_hub()
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """Write the card that a push would make into the output folder."""
+        if self.is_world_process_zero():
+            path = Path(self.args.output_dir, "README.md")
+            name = re.sub(r"[^\w./-]", "-", self.args.hub_model_id or path.parent.resolve().name)
+            card, settings = path.read_text("utf-8-sig") if path.is_file() else "", asdict(self.reward_model.settings)
+            write_text(path, model_card(card, name, settings, adapter=isinstance(self.model, PeftModel)))
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Check that the push at the end can work. The repo is created only then."""

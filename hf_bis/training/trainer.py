@@ -115,7 +115,7 @@ class PRMTrainer(SavingTrainer):
         self._record.run = describe_run(self._rows, self.reward_model, args, self._own_optimizer)
         autocast = args.mixed_precision != "no" and not self._sharded
         with self.output_lock.held(), adapters_leave_casting_to_autocast(self.model) if autocast else nullcontext():
-            resume = checkpoint_to_resume(wanted, args.output_dir, self._record.run)
+            resume = checkpoint_to_resume(wanted, args.output_dir, self.reward_model, self._record.run)
             check_holds_no_other_run(Path(args.output_dir), resume)
             if args.should_save:
                 updates = self.get_train_dataloader().schedule.updates(args.num_train_epochs, args.max_steps)

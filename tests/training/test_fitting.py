@@ -70,6 +70,12 @@ def test_a_dry_run_needs_no_weights_and_counts_what_the_run_does(cli, backbone_f
     flags += ["--lora-rank", "2", "--token-budget", "999"]
     found = figures(cli("train", "--backbone", "shape", *flags, "--dry-run").stdout)
     assert not (tmp_path / "out").exists()
+    for more, message in [
+        ("--max-length=5", "max_length"),
+        ("--resume-from-checkpoint", "no whole checkpoint"),
+        ("--num-train-epochs=0", "above 0"),
+    ]:
+        assert message in cli("train", "--backbone", "shape", *flags, "--dry-run", more, fails=True).stderr
     model = ProcessRewardModel.from_backbone(backbone_folder("qwen2_5_vl"), max_length=170)
     args = PRMTrainingArguments("out", rollouts_per_update=20, lora_rank=2, token_budget=999, use_cpu=True)
     trainer = PRMTrainer(model, args, load_rollouts("corpus"))

@@ -1,10 +1,12 @@
 """A run does what its arguments say, and the model says only what is true of its own weights."""
 
+import copy
 import inspect
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +16,6 @@ from safetensors.torch import load_file, save_file
 from transformers import Trainer, TrainerCallback
 
 from hf_bis import InputError, PRMTrainer, ProcessRewardModel
-from hf_bis.io.cards import render_section
-from hf_bis.modeling.settings import METRIC_NAMES
 from hf_bis.training.output_folder import disk_needed
 from hf_bis.training.saving import SavingTrainer
 from tests.samples import as_dataset, flat, training_rows, write_jsonl
@@ -33,9 +33,9 @@ def trained(model, folder, resume=None, peft_config=None, **options):
     return trainer
 
 
-def card(model):
-    values = {"repo_id": "me/m", "settings": vars(model.settings), "adapter": False, "names": METRIC_NAMES}
-    return render_section("modeling/templates/model.md", **values)
+def card(trainer):
+    trainer.create_model_card()
+    return Path(trainer.args.output_dir, "README.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant_with_warmup", "polynomial"])
@@ -90,6 +90,30 @@ def test_resuming_refuses_what_the_checkpoint_would_overrule(tiny, tmp_path):
     assert trained(tiny("llama").add_lora(2), tmp_path, True, num_train_epochs=2).progress.rollouts == len(ROWS)
 
 
+def test_resuming_refuses_another_base_or_adapter(tiny, backbone_folder, tmp_path):
+    trained(tiny("llama"), tmp_path / "run", save_strategy="epoch", peft_config=LoraConfig())
+    other = ProcessRewardModel.from_backbone(shutil.copytree(backbone_folder("llama"), tmp_path / "other"))
+    for message, model, options in [
+        ("weights under its adapter", other, {}),
+        ("load_in_4bit", tiny("llama", load_in_4bit=True), {}),
+        ("target_modules", tiny("llama"), {"target_modules": ["q_proj"]}),
+        ("use_rslora", tiny("llama"), {"use_rslora": True}),
+    ]:
+        with pytest.raises(InputError, match=f"other {message}"):
+            trained(model, tmp_path / "run", True, LoraConfig(**options))
+
+
+def test_a_new_adapter_points_at_the_merged_weights_once_they_are_saved(tiny, tmp_path):
+    model = trained(tiny("llama"), tmp_path / "first", lora_rank=4, learning_rate=0.01).reward_model.merge_lora()
+    with pytest.warns(UserWarning, match="not stored anywhere"):
+        trained(copy.deepcopy(model), tmp_path / "unsaved", lora_rank=2)
+    model.save_pretrained(tmp_path / "merged")
+    assert "lora_rank" not in model.add_lora(2).settings.training["arguments"]
+    trained(model, tmp_path / "second", learning_rate=0.01).save_model()
+    loaded = ProcessRewardModel.from_pretrained(tmp_path / "second")
+    assert loaded.score("Q?", ["a"])[0] == pytest.approx(model.score("Q?", ["a"])[0], abs=1e-5)
+
+
 def test_a_checkpoint_that_lacks_weights_is_not_resumed(tiny, tmp_path):
     trained(tiny("llama"), tmp_path, save_strategy="epoch")
     path = tmp_path / "checkpoint-1" / "model.safetensors"
@@ -100,9 +124,10 @@ def test_a_checkpoint_that_lacks_weights_is_not_resumed(tiny, tmp_path):
 
 def test_thresholds_and_metrics_belong_to_their_weights(tiny, tmp_path):
     model = tiny("llama")
-    trained(model, tmp_path).evaluate()
+    trainer = trained(model, tmp_path)
+    trainer.evaluate()
     model.settings.threshold = 0.01
-    assert '"eval" at threshold 0.5.' in card(model) and "at least 0.01 is predicted right" in card(model)
+    assert '"eval" at threshold 0.5.' in card(trainer) and "at least 0.01 is predicted right" in card(trainer)
     with pytest.raises(InputError, match="no whole checkpoint"):
         trained(model, tmp_path, True, learning_rate=0.1)
     assert (model.settings.threshold, model.settings.training["arguments"]) == (0.01, {})
@@ -117,7 +142,7 @@ def test_evaluating_on_training_questions_is_said_and_recorded(tiny, tmp_path):
     with pytest.warns(UserWarning, match="2 of the 4 evaluation questions are in the training set"):
         trainer = PRMTrainer(model, arguments(tmp_path), as_dataset(rows), as_dataset(rows[:6] + other_pictures))
     assert trainer.evaluate()["eval_trained_on"] == 0.5
-    assert "trained on 50% of its questions" in card(model)
+    assert "trained on 50% of its questions" in card(trainer)
 
 
 def test_arguments_serve_a_second_trainer(tiny, tmp_path):
@@ -191,7 +216,7 @@ def test_a_script_without_a_main_guard_trains_where_processes_do_not_fork(backbo
 
 def test_the_command_continues_an_adapter_on_a_four_bit_base(cli, backbone_folder, tmp_path):
     write_jsonl(tmp_path / "rows.jsonl", ROWS)
-    common = ["train", "--dataset", "rows.jsonl", "--learning-rate", "1e-2", "--use-cpu"]
+    common = ["train", "--dataset", "rows.jsonl", "--learning-rate", ".01", "--use-cpu"]
     first = [*common, "--backbone", backbone_folder("llama"), "--output-dir", "first", "--load-in-4bit"]
     assert "--lora-rank" in cli(*first, fails=True).stderr
     cli(*first, "--peft-config", "{r: 2, use_rslora: true}")
@@ -199,6 +224,8 @@ def test_the_command_continues_an_adapter_on_a_four_bit_base(cli, backbone_folde
     assert "100% of its questions were trained on" in result.stdout
     models = [ProcessRewardModel.from_pretrained(name) for name in ("first", "second")]
     assert models[1].settings.quantization["bnb_4bit_quant_type"] == "nf4"
+    assert "metrics" in models[1].settings.training
+    assert "metrics" not in ProcessRewardModel.from_pretrained("second", load_in_4bit=False).settings.training
     assert json.loads((tmp_path / "second" / "adapter_config.json").read_bytes())["use_rslora"]
     assert flat(models[0].score("Q?", ["a"])) != pytest.approx(flat(models[1].score("Q?", ["a"])), abs=1e-3)
 

@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hf_bis.modeling.devices import without_planned_attention
+
 # Fake tensors check that devices agree, but let these operations mix dtypes, which the real ones refuse.
 _ONE_DTYPE = ("mm", "addmm", "bmm", "convolution", "index_copy", "index_copy_", "masked_scatter", "_varlen_attn")
 
@@ -91,7 +93,7 @@ class Counting(TorchDispatchMode):
 def on_fake_device(module: torch.nn.Module, device: str) -> Iterator[Counting]:
     """Move a module from the meta device to a fake one that has the fused attention kernel."""
     fused = mock.patch("hf_bis.modeling.engine.kernels.has_fused_kernel", lambda *_: True)
-    with fused, FakeTensorMode(allow_non_fake_inputs=True), Counting() as counting:
+    with fused, without_planned_attention(), FakeTensorMode(allow_non_fake_inputs=True), Counting() as counting:
         for part in module.modules():
             for name, old in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
                 new = torch.empty(old.shape, dtype=old.dtype, device=device)

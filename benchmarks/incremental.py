@@ -20,11 +20,8 @@ def main() -> None:
     options = parser.parse_args()
     model = smolvlm(options.tiles)
     problem = with_tiles(load_problems(options.data), options.tiles)[1]
-    # Solutions that begin alike would flatter both ways.
-    long_enough = (
-        each for each in distinct_solutions(model, options.solutions, 200, 600) if len(each) >= options.steps
-    )
-    solutions = list({each[0]: each for each in long_enough}.values())[: options.width]
+    solutions = [each for each in distinct_solutions(model, options.solutions, 200, 600) if len(each) >= options.steps]
+    solutions = solutions[: options.width]
     rounds = [[each[:length] for each in solutions] for length in range(1, options.steps + 1)]
     model.score("Warm up.", [["One step."]], images=problem.images)
     ours, found = timed(lambda: list(map(model.incremental(problem.question, images=problem.images).score, rounds)))

@@ -24,7 +24,9 @@ from hf_bis import Problem, ProcessRewardModel, load_image, load_problems
 def borrow_solutions(model: ProcessRewardModel, problems: list[Problem], path: str, count: int) -> list[Problem]:
     """Give each problem `count` real solutions of about 250 tokens."""
     pool = distinct_solutions(model, path, 200, 300)
-    return [replace(each, candidates=pool[at * count : (at + 1) * count]) for at, each in enumerate(problems)]
+    assert len(pool) >= count, f"{path} has only {len(pool)} such solutions"
+    twice = pool * 2
+    return [replace(each, candidates=twice[at * count % len(pool) :][:count]) for at, each in enumerate(problems)]
 
 
 def time_cli(model: ProcessRewardModel, problems: list[Problem]) -> float:
@@ -51,6 +53,9 @@ def main() -> None:
     parser.add_argument("--problems", type=int, default=1)
     parser.add_argument("--skip", type=int, default=0, help="Problems to pass over first.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument(
+        "--without", nargs="+", default=[], choices=["plain", "cached prefix"], help="Ways to leave out."
+    )
     parser.add_argument("--cli", action="store_true")
     options = parser.parse_args()
     model = smolvlm(options.tiles, options.dtype)
@@ -59,16 +64,17 @@ def main() -> None:
     model.score("Warm up.", [["One step."]], images=every[0].images)
     for count in options.candidates:
         problems = borrow_solutions(model, every, options.solutions, count) if options.solutions else every
-        compare(model, problems[options.skip :], cli=options.cli)
+        compare(model, problems[options.skip :], cli=options.cli, without=options.without)
 
 
-def compare(model: ProcessRewardModel, problems: list[Problem], *, cli: bool) -> None:
+def compare(model: ProcessRewardModel, problems: list[Problem], *, cli: bool, without: list[str]) -> None:
     """Print one line of timings. The ways take turns on each problem."""
     ways = {
         "hf_bis": lambda problem: model.score(problem.question, problem.candidates, images=problem.images),
         "plain": lambda problem: plain_scores(model, problem),
         "cached prefix": lambda problem: cached_prefix_scores(model, problem),
     }
+    ways = {name: way for name, way in ways.items() if name not in without}
     seconds, worst = dict.fromkeys(ways, 0.0), 0.0
     for problem in problems:
         flat = []
@@ -76,7 +82,7 @@ def compare(model: ProcessRewardModel, problems: list[Problem], *, cli: bool) ->
             spent, scores = timed(lambda way=way, problem=problem: way(problem))
             seconds[name] += spent
             flat.append(torch.tensor([score for each in scores for score in each]))
-        worst = max(worst, *(float((flat[0] - other).abs().max()) for other in flat[1:]))
+        worst = max(worst, *(float((flat[0] - other).abs().max()) for other in flat))
     ours = seconds.pop("hf_bis")
     others = ", ".join(f"{name} {spent:.1f} s ({spent / ours:.2f}x)" for name, spent in seconds.items())
     command = f", CLI {time_cli(model, problems):.1f} s" if cli else ""

@@ -31,14 +31,11 @@ def with_tiles(problems: list[Problem], tiles: int) -> list[Problem]:
 
 
 def distinct_solutions(model: ProcessRewardModel, path: str, shortest: int, longest: int) -> list[tuple[str, ...]]:
-    """The file's solutions with that many tokens, those of one problem together."""
+    """The file's solutions with that many tokens and first steps of their own. Sharing more would flatter us."""
     tokenizer = model.processor.tokenizer
-    return [
-        steps
-        for donor in load_problems(path)
-        for steps in dict.fromkeys(map(tuple, donor.steps))
-        if shortest <= len(tokenizer("\n\n".join(steps)).input_ids) <= longest
-    ]
+    every = (tuple(steps) for donor in load_problems(path) for steps in donor.steps if steps)
+    fitting = [steps for steps in every if shortest <= len(tokenizer("\n\n".join(steps)).input_ids) <= longest]
+    return list({steps[0]: steps for steps in fitting}.values())
 
 
 def scored_sets(path: str, size: int) -> list[Problem]:

@@ -20,6 +20,7 @@ from hf_bis.version import __version__
 
 # Network failures and full disks surface as these libraries' own errors, which are too slow to import for `--help`.
 _OUTSIDE_FAULTS = ("httpx", "httpx2", "huggingface_hub", "safetensors")
+_TORCH_FILE_FAULTS = ("inline_container", "iostream error")
 
 
 class _Commands(click.Group):
@@ -30,7 +31,7 @@ class _Commands(click.Group):
             raise
         except Exception as error:
             outside = type(error).__module__.partition(".")[0] in _OUTSIDE_FAULTS
-            if isinstance(error, RuntimeError) and "inline_container" in str(error):
+            if isinstance(error, RuntimeError) and any(words in str(error) for words in _TORCH_FILE_FAULTS):
                 raise click.ClickException(
                     f"torch could not write or read a file; is the disk full? {error}"
                 ) from error

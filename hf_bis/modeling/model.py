@@ -1,6 +1,5 @@
 """`ProcessRewardModel`: a thin facade over a backbone, a prompt format and a head."""
 
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
@@ -21,11 +20,10 @@ from hf_bis.io.atomic import StrPath
 from hf_bis.io.repo import Repo
 from hf_bis.modeling import adapters
 from hf_bis.modeling.backbones.families import family_of
-from hf_bis.modeling.backbones.internvl import is_authors_checkpoint
-from hf_bis.modeling.backbones.loading import hub_arguments, load_backbone, quantization_of
-from hf_bis.modeling.backbones.processors import Processor, load_processor, lower_to_paper_resolution
+from hf_bis.modeling.backbones.loading import quantization_of
+from hf_bis.modeling.backbones.processors import Processor
 from hf_bis.modeling.backbones.vocabulary import add_marker
-from hf_bis.modeling.checkpoints import find_settings, load_weights, save_checkpoint
+from hf_bis.modeling.checkpoints import save_checkpoint
 from hf_bis.modeling.devices import default_device
 from hf_bis.modeling.engine.forward import Engine
 from hf_bis.modeling.engine.inference import OnOverflow, encode_problems, run_problems
@@ -34,10 +32,11 @@ from hf_bis.modeling.engine.top_k import ranking_scores
 from hf_bis.modeling.heads import install_head
 from hf_bis.modeling.incremental import IncrementalScorer
 from hf_bis.modeling.memory import TokenBytes, scoring_budget
+from hf_bis.modeling.opening import check_is_reward_model, full_name, open_model
 from hf_bis.modeling.prompts import PROMPT_FORMATS
 from hf_bis.modeling.publishing import push_model_folder
 from hf_bis.modeling.score_column import ScoreColumn
-from hf_bis.modeling.settings import SETTINGS_FILE, PRMSettings
+from hf_bis.modeling.settings import PRMSettings
 from hf_bis.ranking.ranking import Ranking, rank_scores
 from hf_bis.ranking.rules import RULES, Rule
 
@@ -107,19 +106,8 @@ class ProcessRewardModel:
         """
         if max_length is not None and max_length < 1:
             raise InputError(f"max_length is {max_length}; it must be at least 1.")
-        name, hub, processor_kwargs = _full_name(name), hub_arguments(model_kwargs), processor_kwargs or {}
-        saved = find_settings(name, hub)
-        backbone = load_weights(name, saved, **model_kwargs) if saved else load_backbone(name, **model_kwargs)
-        processor = load_processor(name, backbone.config, **(hub | processor_kwargs))
-        model = cls(backbone, processor, saved, attention=attention)
-        if not saved and is_authors_checkpoint(name, hub):
-            model.settings.images_in = "assistant"
-        elif not saved:
-            lower_to_paper_resolution(processor, backbone.config, processor_kwargs)
-        if not saved and not Path(name).is_dir():
-            model.settings.training = {"base_model": name}
-        if backbone.dtype != torch.float32:
-            model.settings.dtype = None
+        name = full_name(name)
+        model = cls(*open_model(name, processor_kwargs or {}, model_kwargs), attention=attention)
         model.settings.max_length = max_length or model.settings.max_length
         model.source, model._revision = name, model_kwargs.get("revision")
         return model
@@ -145,12 +133,7 @@ class ProcessRewardModel:
         """
         if device or default_device() != "cpu":
             model_kwargs.setdefault("device_map", device or default_device())
-        name, hub = _full_name(name), hub_arguments(model_kwargs)
-        if not find_settings(name, hub) and not is_authors_checkpoint(name, hub):
-            raise InputError(
-                f"{name} has no {SETTINGS_FILE}, so it is not a whole process reward model and its scores would mean "
-                f"nothing. To start training from it, use ProcessRewardModel.from_backbone({name!r})."
-            )
+        check_is_reward_model(full_name(name), model_kwargs)
         return cls.from_backbone(name, max_length=max_length, attention=attention, **model_kwargs)
 
     @property
@@ -317,7 +300,7 @@ class ProcessRewardModel:
     def weights_saved(self, folder: StrPath) -> None:
         """Note where weights that have changed are stored now, for a later adapter to point at."""
         if not isinstance(self.backbone, PeftModel) and not self.backbone.name_or_path:
-            self.backbone.name_or_path, self._revision = _full_name(folder), None
+            self.backbone.name_or_path, self._revision = full_name(folder), None
 
     def push_to_hub(
         self, repo_id: str, *, commit_message: str | None = None, base_model: str | None = None, **repo_options: Any
@@ -347,9 +330,3 @@ class ProcessRewardModel:
     def __repr__(self) -> str:
         path = {"packed": "shared prefix", "copied": "copied prefix"}.get(self.engine.family.sharing, "plain")
         return f"ProcessRewardModel({self.backbone.config.model_type}, {self.backbone.device}, {path})"
-
-
-def _full_name(name: StrPath) -> str:
-    """A Hub id, or a folder's absolute path, which an adapter can find from anywhere."""
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else os.fspath(name)

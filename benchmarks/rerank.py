@@ -1,6 +1,6 @@
 """Best-of-N beside the plain way and beside reuse of the prefix's cache.
 
-python -m benchmarks.rerank CANDIDATES [--solutions FILE --candidates N] [--tiles 5|1|0] [--problems K] [--cli]
+python -m benchmarks.rerank CANDIDATES [--solutions FILE... --candidates N] [--tiles 5|1|0] [--problems K] [--cli]
 
 With --solutions, each problem keeps its question and image and takes N solutions of 200 to 300 tokens from FILE.
 """
@@ -21,7 +21,7 @@ from benchmarks.timing import timed
 from hf_bis import Problem, ProcessRewardModel, load_image, load_problems
 
 
-def borrow_solutions(model: ProcessRewardModel, problems: list[Problem], path: str, count: int) -> list[Problem]:
+def borrow_solutions(model: ProcessRewardModel, problems: list[Problem], path: list[str], count: int) -> list[Problem]:
     """Give each problem `count` real solutions of about 250 tokens."""
     pool = distinct_solutions(model, path, 200, 300)
     assert len(pool) >= count, f"{path} has only {len(pool)} such solutions"
@@ -47,7 +47,7 @@ def time_cli(model: ProcessRewardModel, problems: list[Problem]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--solutions")
+    parser.add_argument("--solutions", nargs="+")
     parser.add_argument("--candidates", type=int, nargs="+", default=[16])
     parser.add_argument("--tiles", type=int, choices=[0, 1, 5], default=5)
     parser.add_argument("--problems", type=int, default=1)

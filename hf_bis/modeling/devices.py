@@ -48,7 +48,9 @@ def without_planned_attention() -> Iterator[None]:
     try:
         yield
     finally:
-        torch.backends.cuda.enable_cudnn_sdp(before)
+        # The switch is the process's. A thread that found it off may have found another thread's doing.
+        if before:
+            torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 @contextmanager

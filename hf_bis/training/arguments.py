@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 
 from hf_bis.errors import InputError, check_choice
@@ -88,7 +89,7 @@ class PRMTrainingArguments(TrainingArguments):
             self.fsdp_plugin_args["state_dict_type"] = "SHARDED_STATE_DICT"
         # FSDP can do the checkpointing itself.
         by_fsdp = (self.fsdp_plugin_args or {}).get("activation_checkpointing")
-        if as_needed and not (by_fsdp or os.environ.get("FSDP_ACTIVATION_CHECKPOINTING", "").lower() == "true"):
+        if as_needed and not (by_fsdp or parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING")):
             self.activation_checkpointing = self.gradient_checkpointing = None
         if self.deepspeed_plugin and self.deepspeed_plugin.zero_stage == 3:
             # Without it, saving the model writes no weights.

@@ -42,7 +42,7 @@ def estimate_run(
 ) -> str:
     """A report for a prepared model, which may be on the meta device. `device` is where the run would be."""
     memory, plan = free_memory(device), MemoryPlan.of(model, args, args.world_size)
-    budget = args.token_budget or (plan.token_budget(memory, largest_budget(device)) if memory else CUDA_BUDGET)
+    budget = plan.token_budget(memory, largest_budget(device) if memory else CUDA_BUDGET)
     loader = training_loader(
         rows, Collator(model.prompt_format, model.engine.family, budget, False, torch.bfloat16), args
     )
@@ -100,7 +100,7 @@ def _memory_rows(
     for processes in (4, 8) if unknown else (args.world_size,):
         plan = MemoryPlan.of(model, args, processes)
         for name, memory in cards.items():
-            budget = args.token_budget or plan.token_budget(memory, CUDA_BUDGET)
+            budget = plan.token_budget(memory, CUDA_BUDGET)
             usual, most = (plan.layers_to_recompute(memory, tokens) for tokens in (budget, max(budget, longest)))
             peak = max(plan.peak(budget, usual), plan.peak(max(budget, longest), most))
             yield (

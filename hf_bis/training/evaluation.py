@@ -50,7 +50,7 @@ def evaluation_set(data: Any, label_threshold: float, training: Dataset | None) 
         warnings.warn(
             f"{seen:,} of the {len(problems):,} evaluation questions are in the training set, so the metrics flatter "
             "the model. Hold questions out with split_by_question (--validation-fraction).",
-            stacklevel=3,
+            stacklevel=4,
         )
     return EvaluationSet(problems, seen / len(problems))
 

@@ -16,13 +16,11 @@ from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.modeling.settings import METRIC_NAMES
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.dry_run import estimate_run
-from hf_bis.training.evaluation import evaluation_set
-from hf_bis.training.output_folder import check_holds_no_other_run, check_keeps_source
-from hf_bis.training.preparation import prepare_model
+from hf_bis.training.output_folder import check_holds_no_other_run
 from hf_bis.training.recipe import TrainingRecipe, make_arguments
 from hf_bis.training.resuming import checkpoint_to_resume
-from hf_bis.training.rows import inspect_rollouts
 from hf_bis.training.run_record import describe_run
+from hf_bis.training.start import set_up_run
 from hf_bis.training.trainer import PRMTrainer
 
 
@@ -32,12 +30,11 @@ def run_recipe(recipe: TrainingRecipe, settings: dict[str, Any]) -> str:
     rollouts, evaluation = _load_data(recipe, args)
     model = _load_model(recipe, args, recipe.model_kwargs)
     with refusals_as_input_errors("set up training"):
-        eval_dataset = evaluation if len(evaluation) > 1 else next(iter(evaluation.values()), None)
-        trainer = PRMTrainer(model, args, rollouts, eval_dataset, peft_config=_peft_config(recipe))
+        trainer = PRMTrainer(model, args, rollouts, evaluation, peft_config=_peft_config(recipe))
         trainer.get_optimizer_cls_and_kwargs(args, model.backbone)
     with trainer.output_lock.held():
         trainer.train()
-        if evaluation and "metrics" not in model.settings.training:
+        if evaluation is not None and "metrics" not in model.settings.training:
             trainer.evaluate()
         trainer.save_model()
     lines = []
@@ -52,9 +49,6 @@ def estimate_recipe(recipe: TrainingRecipe, settings: dict[str, Any]) -> str:
     """Check the recipe as a run would, and say what that run would take. No weights are read."""
     args = make_arguments(settings)
     rollouts, evaluation = _load_data(recipe, args)
-    rows = inspect_rollouts(rollouts)
-    for data in evaluation.values():
-        evaluation_set(data, args.label_threshold, rollouts)
     # The estimate is for a GPU, whatever machine makes it.
     precision = {} if args.fp16 or settings.get("bf16") is False else {"bf16": True}
     on_gpu = make_arguments(settings | precision | {"use_cpu": True}) if precision and not args.bf16 else args
@@ -63,14 +57,14 @@ def estimate_recipe(recipe: TrainingRecipe, settings: dict[str, Any]) -> str:
         model_kwargs["dtype"] = "bfloat16"
     model = _load_model(recipe, args, model_kwargs)
     with refusals_as_input_errors("set up training"):
-        prepare_model(model, on_gpu, _peft_config(recipe), has_images=rows.has_images)
-    check_keeps_source(Path(args.output_dir), model)
+        rows, _ = set_up_run(model, on_gpu, rollouts, evaluation, _peft_config(recipe))
+    assert rows is not None
     checkpoint_to_resume(args.resume_from_checkpoint, args.output_dir, model, describe_run(rows, model, args, {}))
     report = estimate_run(model, rows, on_gpu, args.device)
     return "" if args.process_index else report
 
 
-def _load_data(recipe: TrainingRecipe, args: PRMTrainingArguments) -> tuple[Dataset, dict[str, Any]]:
+def _load_data(recipe: TrainingRecipe, args: PRMTrainingArguments) -> tuple[Dataset, Any]:
     check_holds_no_other_run(Path(args.output_dir), args.resume_from_checkpoint)
     if args.eval_strategy != "no" and not (recipe.eval_dataset or recipe.validation_fraction):
         raise InputError("eval_strategy needs --eval-dataset or --validation-fraction.")
@@ -85,7 +79,7 @@ def _load_data(recipe: TrainingRecipe, args: PRMTrainingArguments) -> tuple[Data
         evaluation["test"] = load_problems(recipe.eval_dataset, images=recipe.eval_images)
     if recipe.fraction is not None:
         rollouts = select(rollouts, recipe.fraction, strategy=recipe.strategy, alpha=recipe.alpha).dataset  # type: ignore[arg-type]
-    return rollouts, evaluation
+    return rollouts, evaluation if len(evaluation) > 1 else next(iter(evaluation.values()), None)
 
 
 def _load_model(recipe: TrainingRecipe, args: PRMTrainingArguments, model_kwargs: dict[str, Any]) -> ProcessRewardModel:

@@ -1,16 +1,16 @@
 """Loads micro-batches an update ahead, on threads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from hf_bis.data.dataset_rows import rollout_tables
-from hf_bis.data.problems import Problem
 from hf_bis.data.rollout_problems import group_by_question, problem_of
 from hf_bis.io.workers import prefetched
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.batches import Collator, MicroBatch, label_targets
+from hf_bis.training.evaluation import EvaluationSet
 from hf_bis.training.rows import TrainingRows
 from hf_bis.training.schedule import Schedule
 
@@ -38,21 +38,16 @@ class TrainingBatches:
 
 @dataclass(frozen=True)
 class EvaluationBatches:
-    """Micro-batches from the positions of labelled problems in a list.
+    """Micro-batches from the positions of labelled problems in an evaluation set."""
 
-    Attributes:
-        trained_on: The share of the problems whose question is in the training set.
-    """
-
-    problems: Sequence[Problem]
+    data: EvaluationSet
     collator: Collator
-    trained_on: float
 
     def __len__(self) -> int:
-        return len(self.problems)
+        return len(self.data.problems)
 
     def __call__(self, positions: np.ndarray) -> MicroBatch:
-        problems = [self.problems[index] for index in positions]
+        problems = [self.data.problems[index] for index in positions]
         return self.collator(problems, list(map(label_targets, problems)))
 
 

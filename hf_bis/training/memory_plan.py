@@ -34,12 +34,14 @@ class MemoryPlan:
         resident: Weights, gradients and the optimizer's state.
         passing: What a pass takes for a moment at its start and end, however short it is.
         recomputes: Whether every layer is recomputed, or none. With None, as few as the memory allows.
+        given_budget: The token budget that the user chose, if any.
     """
 
     sizes: TokenBytes
     resident: int
     passing: int
     recomputes: bool | None
+    given_budget: int | None
 
     @classmethod
     def of(cls, model: ProcessRewardModel, args: PRMTrainingArguments, processes: int) -> Self:
@@ -67,7 +69,7 @@ class MemoryPlan:
         if recomputes is None and (not estimable or len({each.device for each in backbone.parameters()}) > 1):
             recomputes = True
         # Training the marker's embedding copies the whole table. Training all of it makes two float32 gradients.
-        return cls(sizes, int(resident), embeddings * (2 if adapted else 4), recomputes)
+        return cls(sizes, int(resident), embeddings * (2 if adapted else 4), recomputes, args.token_budget)
 
     def peak(self, tokens: int, recomputed: int, attended: int | None = None) -> int:
         """The most that a pass of `tokens` takes, if it gathers `attended` keys and recomputes that many layers."""
@@ -86,8 +88,10 @@ class MemoryPlan:
             return layers * self.recomputes
         return next((count for count in range(layers) if self.peak(tokens, count, attended) <= memory), layers)
 
-    def token_budget(self, memory: int, largest: int) -> int:
-        """The most tokens that fit without recomputing, but no fewer than sharing needs if they fit at all."""
+    def token_budget(self, memory: int | None, largest: int) -> int:
+        """The given budget, or else the most that fits without recomputing, but what sharing needs if that fits."""
+        if self.given_budget or memory is None:
+            return self.given_budget or largest
 
         def most(recomputed: int) -> int:
             budgets = range(largest, 0, -_BUDGET_STEP)

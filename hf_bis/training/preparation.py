@@ -27,7 +27,7 @@ def prepare_model(
         warnings.warn(
             "The weights under this adapter are not stored anywhere, so it can be saved only after merge_lora(). To "
             "keep it apart, call save_pretrained before adding it.",
-            stacklevel=3,
+            stacklevel=4,
         )
     tower = vision_tower(backbone)
     if adapted and not args.freeze_vision_tower and not any(trains(module) for module in tower):

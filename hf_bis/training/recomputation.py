@@ -28,15 +28,13 @@ class Recomputation(TrainerCallback):
         self._memory = free_memory(args.device)
         self._layers: list[GradientCheckpointingLayer] = []
         self._fixed_tokens = 0
-        self.token_budget = args.token_budget or largest_budget(args.device)
-        if self._memory is None:
-            return
-        loaded = [each for each in model.backbone.parameters() if each.device.type == args.device.type]
-        # A device map spreads the weights, and with them their gradients and activations.
-        devices = {each.device for each in loaded} or {args.device}
-        own = sum(free_memory(device) or 0 for device in devices) + sum(each.nbytes for each in loaded)
-        self._memory = int(accelerator.gather(torch.tensor([own], device=args.device)).min())
-        self.token_budget = args.token_budget or self._plan.token_budget(self._memory, self.token_budget)
+        if self._memory is not None:
+            loaded = [each for each in model.backbone.parameters() if each.device.type == args.device.type]
+            # A device map spreads the weights, and with them their gradients and activations.
+            devices = {each.device for each in loaded} or {args.device}
+            own = sum(free_memory(device) or 0 for device in devices) + sum(each.nbytes for each in loaded)
+            self._memory = int(accelerator.gather(torch.tensor([own], device=args.device)).min())
+        self.token_budget = self._plan.token_budget(self._memory, largest_budget(args.device))
         if args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3:
             # There a recomputed layer gathers its weights again, so all processes must always recompute the same.
             self._fixed_tokens = max(self.token_budget, model.settings.max_length)

@@ -49,7 +49,7 @@ def inspect_rollouts(dataset: Any) -> TrainingRows:
     if not profile.usable.any():
         raise InputError("train_dataset has no usable rollout.")
     if left_out := count_reasons(profile.reason):
-        warnings.warn(f"Unusable rollouts left out of training: {describe_counts(left_out)}.", stacklevel=3)
+        warnings.warn(f"Unusable rollouts left out of training: {describe_counts(left_out)}.", stacklevel=4)
     tables, order = visible_rows(dataset)
     rollouts = (as_rollouts(table, numbers) for table, numbers in numbered(tables, order))
     every = 1 + len(np.unique(profile.question)) // _IMAGES_CHECKED_FIRST

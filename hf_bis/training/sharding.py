@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
+from accelerate.utils import parse_flag_from_env
+
 from hf_bis.training.arguments import PRMTrainingArguments
 
 
@@ -29,12 +31,13 @@ class Sharding:
         if plugin := args.deepspeed_plugin:
             offloads = plugin.hf_ds_config.get_value("zero_optimization.offload_optimizer.device") in ("cpu", "nvme")
             return cls(plugin.zero_stage == 3, plugin.zero_stage > 0, offloads)
-        if not args.fsdp and not _is_set("ACCELERATE_USE_FSDP"):
+        if not args.fsdp and not parse_flag_from_env("ACCELERATE_USE_FSDP"):
             return cls()
         options = args.fsdp_plugin_args or {}
         kind = options.get("state_dict_type") or os.environ.get("FSDP_STATE_DICT_TYPE", "")
-        return cls(True, True, options.get("cpu_offload") or _is_set("FSDP_OFFLOAD_PARAMS"), kind == "FULL_STATE_DICT")
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() == "true"
+        return cls(
+            True,
+            True,
+            options.get("cpu_offload") or parse_flag_from_env("FSDP_OFFLOAD_PARAMS"),
+            kind == "FULL_STATE_DICT",
+        )

@@ -23,21 +23,20 @@ from hf_bis.modeling.engine.packing import Pack
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.batches import Collator, MicroBatch
-from hf_bis.training.evaluation import Solution, evaluation_metrics, evaluation_set, full_metric_name, solutions_in
+from hf_bis.training.evaluation import Solution, evaluation_metrics, evaluation_set, solutions_in
 from hf_bis.training.loaders import BatchLoader, EvaluationBatches, evaluation_loader, training_loader
 from hf_bis.training.optimizers import own_optimizer_settings, without_idle_start
-from hf_bis.training.output_folder import FolderLock, check_disk, check_holds_no_other_run, check_keeps_source
+from hf_bis.training.output_folder import FolderLock, check_disk, check_holds_no_other_run
 from hf_bis.training.preparation import (
     adapters_leave_casting_to_autocast,
     keep_trained_weights_in_float32,
-    prepare_model,
 )
 from hf_bis.training.progress import Progress
 from hf_bis.training.recomputation import Recomputation
 from hf_bis.training.resuming import checkpoint_to_resume, match_fsdp_format
-from hf_bis.training.rows import inspect_rollouts
 from hf_bis.training.run_record import RunRecord, describe_run
 from hf_bis.training.saving import SavingTrainer
+from hf_bis.training.start import set_up_run
 
 
 class PRMTrainer(SavingTrainer):
@@ -80,19 +79,7 @@ class PRMTrainer(SavingTrainer):
         if args.ddp_find_unused_parameters is None:
             # Fillers make every pass use the projector and the language model. Other parts may lie idle.
             args.ddp_find_unused_parameters = model.engine.family.sharing != "packed" or not args.freeze_vision_tower
-        self._rows = None if train_dataset is None else inspect_rollouts(train_dataset)
-        named = eval_dataset if isinstance(eval_dataset, dict) else {"": eval_dataset}
-        self._evaluation_sets = [
-            (data, evaluation_set(data, args.label_threshold, train_dataset))
-            for data in named.values()
-            if data is not None
-        ]
-        if args.metric_for_best_model:
-            args.metric_for_best_model = full_metric_name(args.metric_for_best_model, list(named))
-        if self._rows:
-            torch.manual_seed(args.seed)
-            prepare_model(model, args, peft_config, has_images=self._rows.has_images)
-            check_keeps_source(Path(args.output_dir), model)
+        self._rows, self._evaluation_sets = set_up_run(model, args, train_dataset, eval_dataset, peft_config)
         self.reward_model = model
         super().__init__(model.backbone, args, None, train_dataset, eval_dataset, model.processor, **trainer_kwargs)
         self.output_lock = FolderLock(Path(args.output_dir), is_writer=self.is_world_process_zero())
@@ -105,7 +92,7 @@ class PRMTrainer(SavingTrainer):
     @property
     def token_budget(self) -> int:
         """The tokens in a pass: the arguments' budget, or else what suits the device."""
-        return self.args.token_budget or self._recomputation.token_budget
+        return self._recomputation.token_budget
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint=True` takes the last checkpoint that was written whole."""
@@ -149,7 +136,7 @@ class PRMTrainer(SavingTrainer):
         checked = next((checked for given, checked in self._evaluation_sets if given is data), None)
         checked = checked or evaluation_set(data, self.args.label_threshold, self.train_dataset)
         collator = self._collator(any(each.images for each in checked.problems))
-        return evaluation_loader(EvaluationBatches(checked.problems, collator, checked.trained_on), self.args)
+        return evaluation_loader(EvaluationBatches(checked, collator), self.args)
 
     def get_test_dataloader(self, test_dataset: Any) -> BatchLoader:
         raise InputError("Use trainer.evaluate(dataset) for metrics, and the model's add_scores for step scores.")
@@ -206,8 +193,8 @@ class PRMTrainer(SavingTrainer):
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         solutions = gather_object(solutions)
         figures = evaluation_metrics(solutions, reward_model.head, reward_model.settings.threshold)
-        if dataloader.dataset.trained_on:
-            figures["trained_on"] = dataloader.dataset.trained_on
+        if trained_on := dataloader.dataset.data.trained_on:
+            figures["trained_on"] = trained_on
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         self._record.add_metrics(metrics)
         return EvalLoopOutput(None, None, metrics, len(solutions))

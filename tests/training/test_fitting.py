@@ -74,6 +74,7 @@ def test_a_dry_run_needs_no_weights_and_counts_what_the_run_does(cli, backbone_f
         ("--max-length=5", "max_length"),
         ("--resume-from-checkpoint", "no whole checkpoint"),
         ("--num-train-epochs=0", "above 0"),
+        ("--metric-for-best-model=acc", "overall_f1"),
     ]:
         assert message in cli("train", "--backbone", "shape", *flags, "--dry-run", more, fails=True).stderr
     model = ProcessRewardModel.from_backbone(backbone_folder("qwen2_5_vl"), max_length=170)

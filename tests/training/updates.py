@@ -102,10 +102,23 @@ def run(mode, *arguments, resume=None, **options):
     assert trainer.args.world_size == 2
     assert isinstance(weight, torch.distributed.tensor.DTensor) == (mode == "fsdp")
     assert hasattr(weight, "ds_tensor") == (mode == "deepspeed")
+    if mode == "fsdp" and not options.get("lora_rank"):
+        # Otherwise every process holds a float32 copy of the whole model in host memory.
+        assert trainer.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading
     trainer.evaluate()
     trainer.save_model()
     trainer.accelerator.wait_for_everyone()
     return trainer
+
+
+def check_soft_labels_stay_float32(backbone, folder, rows):
+    rows = [row | {"mc_scores": [0.3] * len(row["steps"])} for row in rows]
+    trainer = make_trainer("deepspeed", backbone, folder, rows, bf16=True, labels="soft")
+    head = trainer.reward_model.head
+    with mock.patch.object(head, "summed_loss", wraps=head.summed_loss) as loss:
+        trainer.train()
+    targets = torch.cat([call.args[1] for call in loss.call_args_list])
+    assert set(targets[targets.isfinite()].tolist()) == {torch.tensor(0.3).item()}
 
 
 def main(mode, output, *backbones):
@@ -123,7 +136,9 @@ def main(mode, output, *backbones):
             mode, backbone, Path(output, f"resumed-{name}"), rows, resume=str(unbroken / "checkpoint-2"), **longer
         )
         assert resumed.progress.rollouts == 4
-    if mode != "deepspeed":
+    if mode == "deepspeed":
+        check_soft_labels_stay_float32(backbone, Path(output, "soft"), rows)
+    else:
         for rank in (None, 2):
             run(mode, backbone, Path(output, f"mixed-precision-{rank}"), rows, bf16=True, lora_rank=rank)
 

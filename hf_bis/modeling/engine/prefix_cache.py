@@ -80,7 +80,7 @@ class PrefixCache:
         insort(self._sorted, key)
 
     def keep_only_last(self) -> None:
-        """Forget all but the latest rollout, so that the next pass may hold other questions."""
+        """Forget all but the latest rollout, so that no question continues from another with the same tokens."""
         for key in list(self._paths)[:-1]:
             self._forget(key)
 

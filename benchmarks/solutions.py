@@ -30,7 +30,9 @@ def with_tiles(problems: list[Problem], tiles: int) -> list[Problem]:
     ]
 
 
-def distinct_solutions(model: ProcessRewardModel, path: str | list[str], shortest: int, longest: int) -> list[tuple[str, ...]]:
+def distinct_solutions(
+    model: ProcessRewardModel, path: str | list[str], shortest: int, longest: int
+) -> list[tuple[str, ...]]:
     """The files' solutions with that many tokens and first steps of their own. Sharing more would flatter us."""
     tokenizer = model.processor.tokenizer
     every = (tuple(steps) for donor in load_problems(path) for steps in donor.steps if steps)

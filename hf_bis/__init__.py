@@ -11,35 +11,35 @@ from hf_bis.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hf_bis.curation.add_bis import add_bis as add_bis
-    from hf_bis.curation.filtering import bis_filter as bis_filter
-    from hf_bis.curation.selection import Selection as Selection
-    from hf_bis.curation.selection import rebuild_selection as rebuild_selection
-    from hf_bis.curation.selection import select as select
     from hf_bis.curation.splitting import split_by_question as split_by_question
-    from hf_bis.data.images import load_image as load_image
     from hf_bis.data.loading import load_rollouts as load_rollouts
     from hf_bis.data.problem_files import load_problems as load_problems
     from hf_bis.data.problems import Problem as Problem
     from hf_bis.evaluation.step_metrics import step_metrics as step_metrics
     from hf_bis.evaluation.thresholds import best_threshold as best_threshold
     from hf_bis.hub.datasets import push_dataset as push_dataset
+    from hf_bis.images.pictures import load_image as load_image
     from hf_bis.modeling.model import ProcessRewardModel as ProcessRewardModel
     from hf_bis.ranking.ranking import Ranking as Ranking
     from hf_bis.ranking.ranking import StepScorer as StepScorer
     from hf_bis.ranking.ranking import rank_scores as rank_scores
     from hf_bis.ranking.voting import vote as vote
+    from hf_bis.selection.filtering import bis_filter as bis_filter
+    from hf_bis.selection.selection import Selection as Selection
+    from hf_bis.selection.selection import rebuild_selection as rebuild_selection
+    from hf_bis.selection.selection import select as select
     from hf_bis.study.grid import run_study as run_study
     from hf_bis.training.arguments import PRMTrainingArguments as PRMTrainingArguments
     from hf_bis.training.trainer import PRMTrainer as PRMTrainer
 
 _MODULES = {
     "add_bis": "curation.add_bis",
-    "bis_filter": "curation.filtering",
-    "Selection": "curation.selection",
-    "rebuild_selection": "curation.selection",
-    "select": "curation.selection",
+    "bis_filter": "selection.filtering",
+    "Selection": "selection.selection",
+    "rebuild_selection": "selection.selection",
+    "select": "selection.selection",
     "split_by_question": "curation.splitting",
-    "load_image": "data.images",
+    "load_image": "images.pictures",
     "load_rollouts": "data.loading",
     "Problem": "data.problems",
     "load_problems": "data.problem_files",

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from hf_bis import PRMTrainer, PRMTrainingArguments, ProcessRewardModel, load_rollouts, rebuild_selection
-from hf_bis.data.images import load_image
 from hf_bis.evaluation.runs import load_scored
+from hf_bis.images.pictures import load_image
 from tests.samples import flat
 
 STORED = Path(__file__).parent / "stored" / "v1"

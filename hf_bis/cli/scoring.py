@@ -123,7 +123,7 @@ def _as_the_authors_do(problem: "Problem") -> "Problem":
     """The paper's evaluation script removes <imageN> tags from the question and pastes the images into one."""
     import re
 
-    from hf_bis.data.images import load_image, paste_into_grid
+    from hf_bis.images.pictures import load_image, paste_into_grid
 
     with problem.named_errors():
         images = [paste_into_grid(list(map(load_image, problem.images)))] if problem.images else []

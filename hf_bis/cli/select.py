@@ -47,14 +47,14 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
     INPUT is a Hub id, file, folder, glob, zip file or saved dataset.
     """
     from hf_bis.curation.pools import FilePool
-    from hf_bis.curation.selection import Selection, rebuild_selection
     from hf_bis.curation.strategies import Plan
-    from hf_bis.data.corpus import Corpus
-    from hf_bis.data.file_choice import RECIPE_SUFFIX
-    from hf_bis.data.overwriting import refuse_overwriting
+    from hf_bis.data.formats.writers import Output
     from hf_bis.data.recipe import read_recipe
-    from hf_bis.data.writers import Output
+    from hf_bis.data.sources.corpus import Corpus
+    from hf_bis.data.sources.overwriting import refuse_overwriting
+    from hf_bis.data.sources.splits import RECIPE_SUFFIX
     from hf_bis.io.atomic import output_path
+    from hf_bis.selection.selection import Selection, rebuild_selection
 
     output, report = options["output"], options["report"]
     if not (inputs or recipe):

@@ -19,7 +19,6 @@ from hf_bis.curation.add_bis import attach_terms, with_terms
 from hf_bis.curation.formula import Terms
 from hf_bis.curation.profile import Profile, join_profiles, profile_of
 from hf_bis.curation.scoring import table_terms
-from hf_bis.data.corpus import Corpus
 from hf_bis.data.dataset_rows import (
     as_rollouts,
     check_has_question,
@@ -29,16 +28,17 @@ from hf_bis.data.dataset_rows import (
     tables_at,
     visible_rows,
 )
-from hf_bis.data.files import DataFile
-from hf_bis.data.image_references import RootSpec
+from hf_bis.data.formats.writers import Part
 from hf_bis.data.loading import Roots, cache_path, open_cached, write_arrow
-from hf_bis.data.parallel import running
 from hf_bis.data.recipe import story_of, tell_story
-from hf_bis.data.rollout_file import FileReport, RolloutFile
 from hf_bis.data.rooting import roots_in, with_roots, without_roots
 from hf_bis.data.schema import SCHEMA
-from hf_bis.data.writers import Part
+from hf_bis.data.sources.corpus import Corpus
+from hf_bis.data.sources.finding import DataFile
+from hf_bis.data.sources.rollout_file import FileReport, RolloutFile
 from hf_bis.errors import InputError
+from hf_bis.images.references import RootSpec
+from hf_bis.io.processes import running
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset

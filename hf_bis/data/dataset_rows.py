@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from hf_bis.data.decoding import RolloutDecoder
-from hf_bis.data.records import RecordBatch
+from hf_bis.data.formats.decoding import RolloutDecoder
+from hf_bis.data.sources.records import RecordBatch
 from hf_bis.data.validation import CheckedScores, check_scores
 from hf_bis.errors import InputError
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from hf_bis.data.image_references import split_reference
-from hf_bis.data.image_roots import open_root
 from hf_bis.data.schema import image_parts, list_offsets
 from hf_bis.errors import InputError, MissingFileError
+from hf_bis.images.references import split_reference
+from hf_bis.images.roots import open_root
 
 
 def check_exists(path: str) -> None:

@@ -10,16 +10,16 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from hf_bis.data.columns import ColumnMap
-from hf_bis.data.corpus import Corpus
-from hf_bis.data.files import Inputs
-from hf_bis.data.image_references import RootSpec
-from hf_bis.data.parallel import running
+from hf_bis.data.formats.columns import ColumnMap
 from hf_bis.data.recipe import tell_story
-from hf_bis.data.rollout_file import FileReport, OnInvalid, RolloutFile
 from hf_bis.data.rooting import with_roots
 from hf_bis.data.schema import SCHEMA, features_of
+from hf_bis.data.sources.corpus import Corpus
+from hf_bis.data.sources.finding import Inputs
+from hf_bis.data.sources.rollout_file import FileReport, OnInvalid, RolloutFile
+from hf_bis.images.references import RootSpec
 from hf_bis.io.atomic import StrPath, whole_file, write_json
+from hf_bis.io.processes import running
 from hf_bis.version import __version__
 
 if TYPE_CHECKING:

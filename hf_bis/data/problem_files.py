@@ -7,26 +7,26 @@ from typing import Any
 
 import msgspec
 
-from hf_bis.data.cells import as_text, image_entries
-from hf_bis.data.columns import (
+from hf_bis.data.formats.cells import as_text, image_entries
+from hf_bis.data.formats.columns import (
     SHARED_NAMES,
     ColumnMap,
     check_mapped_columns,
     check_text_only,
     resolve_names,
 )
-from hf_bis.data.corpus import Corpus, image_location
-from hf_bis.data.decoding import columns_in
-from hf_bis.data.files import DataFile, Inputs, Which, find_inputs
-from hf_bis.data.image_references import RootSpec, distinguishing_depth, split_reference
-from hf_bis.data.layouts import ROLLOUT_NAMES, detect_layout
+from hf_bis.data.formats.decoding import columns_in
+from hf_bis.data.formats.rollout_layouts import ROLLOUT_NAMES, detect_layout
 from hf_bis.data.problems import Problem
-from hf_bis.data.records import parse_record, read_records
-from hf_bis.data.rollout_file import FileReport
 from hf_bis.data.rollout_problems import rollouts_as_problems
 from hf_bis.data.rooting import with_roots
+from hf_bis.data.sources.corpus import Corpus, image_location
+from hf_bis.data.sources.finding import DataFile, Inputs, Which, find_inputs
+from hf_bis.data.sources.records import parse_record, read_records
+from hf_bis.data.sources.rollout_file import FileReport
 from hf_bis.data.steps import split_steps
 from hf_bis.errors import InputError
+from hf_bis.images.references import RootSpec, distinguishing_depth, split_reference
 from hf_bis.io.atomic import StrPath
 
 _NAMES = SHARED_NAMES | {

@@ -8,9 +8,9 @@ from functools import cached_property
 
 from PIL import Image
 
-from hf_bis.data.images import ImageInput
 from hf_bis.data.steps import Candidate, split_steps
 from hf_bis.errors import InputError
+from hf_bis.images.pictures import ImageInput
 
 
 @dataclass(frozen=True)

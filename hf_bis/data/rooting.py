@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_bis.data.image_references import LEADING_SLASH, PROTOCOL, RootSpec, split_reference
 from hf_bis.data.schema import image_parts, single, with_images
+from hf_bis.images.references import LEADING_SLASH, PROTOCOL, RootSpec, split_reference
 
 
 def without_roots(table: pa.Table) -> pa.Table:

@@ -30,7 +30,7 @@ def features_of(schema: pa.Schema, *, decode_images: bool = False) -> "Features"
     """The `datasets` features of a table. Images stay undecoded by default, because `filter` would open them all."""
     from datasets import Features, Image, List
 
-    from hf_bis.data.image_filesystem import embed_image_lists_on_push
+    from hf_bis.images.filesystem import embed_image_lists_on_push
 
     embed_image_lists_on_push()
     features = Features.from_arrow_schema(schema)

@@ -9,12 +9,12 @@ import xxhash
 from tqdm import tqdm
 
 from hf_bis.curation.splitting import held_out_rows
-from hf_bis.data.images import image_key
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
 from hf_bis.evaluation.intervals import RESAMPLES, Estimate, bootstrap_weights, percentile_estimate
 from hf_bis.evaluation.step_metrics import LabelledSteps, StepMetrics
 from hf_bis.evaluation.thresholds import best_threshold
+from hf_bis.images.pictures import image_key
 from hf_bis.io.text_table import format_table
 
 TITLES = {

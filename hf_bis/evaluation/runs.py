@@ -14,10 +14,10 @@ import msgspec
 import xxhash
 from tqdm import tqdm
 
-from hf_bis.data.images import image_key, read_image_bytes
 from hf_bis.data.problem_files import load_problems
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
+from hf_bis.images.pictures import image_key, read_image_bytes
 from hf_bis.io.atomic import whole_file, write_json
 
 FORMAT_VERSION = 1

@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from huggingface_hub import CommitInfo
 
-from hf_bis.data.columns import IMAGE_EXTENSION
 from hf_bis.data.dataset_rows import tables_at
-from hf_bis.data.file_choice import RECIPE_SUFFIX, choose_files, is_data_file, split_card
-from hf_bis.data.image_references import ABSOLUTE_PATH
+from hf_bis.data.formats.columns import IMAGE_EXTENSION
 from hf_bis.data.recipe import public_recipe, story_of
 from hf_bis.data.schema import IMAGE
+from hf_bis.data.sources.splits import RECIPE_SUFFIX, choose_files, is_data_file, split_card
 from hf_bis.errors import InputError
 from hf_bis.hub.shards import write_shards
+from hf_bis.images.references import ABSOLUTE_PATH
 from hf_bis.io.cards import join_card, render_section, with_section
 from hf_bis.io.repo import Repo
 

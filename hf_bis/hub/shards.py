@@ -12,12 +12,12 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
-from hf_bis.data.image_references import ABSOLUTE_PATH, distinguishing_depth, path_parts, split_reference
-from hf_bis.data.image_roots import open_root
-from hf_bis.data.images import check_image, image_key, read_image_bytes
+from hf_bis.data.formats.writers import ROW_GROUP_BYTES, write_parquet
 from hf_bis.data.schema import IMAGE, features_of
-from hf_bis.data.writers import ROW_GROUP_BYTES, write_parquet
 from hf_bis.errors import InputError
+from hf_bis.images.pictures import check_image, image_key, read_image_bytes
+from hf_bis.images.references import ABSOLUTE_PATH, distinguishing_depth, path_parts, split_reference
+from hf_bis.images.roots import open_root
 
 
 def write_shards(

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import CommitInfo
 
 from hf_bis.curation.pools import scored
-from hf_bis.data.file_choice import RECIPE_SUFFIX
 from hf_bis.data.recipe import public_recipe
+from hf_bis.data.sources.splits import RECIPE_SUFFIX
 from hf_bis.hub.datasets import push_tables
 from hf_bis.report.figures import selection_figure
 
 if TYPE_CHECKING:
-    from hf_bis.curation.selection import Selection
+    from hf_bis.selection.selection import Selection
 
 
 def push_selection(selection: "Selection", repo_id: str, config_name: str, **options: Any) -> CommitInfo:

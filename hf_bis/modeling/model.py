@@ -12,10 +12,10 @@ from huggingface_hub import CommitInfo
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
-from hf_bis.data.images import ImageInput
 from hf_bis.data.problems import Problem
 from hf_bis.data.steps import Candidate
 from hf_bis.errors import InputError, check_choice
+from hf_bis.images.pictures import ImageInput
 from hf_bis.io.atomic import StrPath
 from hf_bis.io.repo import Repo
 from hf_bis.modeling import adapters

@@ -10,8 +10,8 @@ import torch
 from tokenizers import AddedToken, Tokenizer
 from transformers import ProcessorMixin
 
-from hf_bis.data.images import ImageInput, load_image
 from hf_bis.errors import InputError
+from hf_bis.images.pictures import ImageInput, load_image
 from hf_bis.modeling.backbones.processors import Processor, tokenizer_of
 from hf_bis.modeling.settings import PRMSettings
 

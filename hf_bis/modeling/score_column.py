@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hf_bis.data.columns import SHARED_NAMES, check_text_only
+from hf_bis.data.formats.columns import SHARED_NAMES, check_text_only
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
 

@@ -11,7 +11,7 @@ from hf_bis.evaluation.intervals import Estimate
 from hf_bis.report.histograms import BINS, histograms
 
 if TYPE_CHECKING:
-    from hf_bis.curation.selection import Selection
+    from hf_bis.selection.selection import Selection
 
 _ALL, _KEPT, _COVERAGE = "#c5ccd6", "#2563eb", "#c2410c"
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from hf_bis.curation.selection import Selection
+    from hf_bis.selection.selection import Selection
 
 BINS = 20
 

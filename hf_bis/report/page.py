@@ -11,7 +11,7 @@ from hf_bis.report.histograms import BINS, histograms
 from hf_bis.report.samples import sample_rollouts
 
 if TYPE_CHECKING:
-    from hf_bis.curation.selection import Selection
+    from hf_bis.selection.selection import Selection
 
 
 def write_report(selection: "Selection", path: StrPath) -> None:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hf_bis.data.image_references import RootSpec, path_parts, split_reference
-from hf_bis.data.image_roots import ImageRoot
-from hf_bis.data.images import image_name, load_image
 from hf_bis.errors import InputError
+from hf_bis.images.pictures import image_name, load_image
+from hf_bis.images.references import RootSpec, path_parts, split_reference
+from hf_bis.images.roots import ImageRoot
 
 if TYPE_CHECKING:
-    from hf_bis.curation.selection import Selection
+    from hf_bis.selection.selection import Selection
 
 _SHOWN = 3
 _MAX_IMAGES = 4

@@ -10,12 +10,12 @@ from typing import Any, Literal
 from tqdm import tqdm
 
 from hf_bis.curation.pools import DatasetPool
-from hf_bis.curation.selection import Selection
 from hf_bis.curation.strategies import Plan, Strategy
 from hf_bis.errors import InputError, check_choice
 from hf_bis.evaluation.benchmark import Judged, ThresholdChoice
 from hf_bis.io.atomic import StrPath, whole_file, write_json, write_text
 from hf_bis.modeling.model import ProcessRewardModel
+from hf_bis.selection.selection import Selection
 from hf_bis.study import testbed
 from hf_bis.study.material import Material, prepare_material
 from hf_bis.study.probe import Probe

@@ -11,11 +11,11 @@ from datasets import Dataset
 from hf_bis.curation.pools import DatasetPool
 from hf_bis.curation.splitting import split_by_question
 from hf_bis.data.dataset_rows import rollout_tables
-from hf_bis.data.images import ImageInput, image_key, read_image_bytes
 from hf_bis.data.problems import Problem
 from hf_bis.data.rollout_problems import group_by_question, problem_of
 from hf_bis.errors import InputError
 from hf_bis.evaluation.benchmark import question_keys
+from hf_bis.images.pictures import ImageInput, image_key, read_image_bytes
 from hf_bis.training.evaluation import labelled_problems
 
 

@@ -12,11 +12,11 @@ import torch
 from datasets import Dataset
 
 from hf_bis.data.dataset_rows import as_rollouts, numbered, rollout_tables, visible_rows
-from hf_bis.data.images import image_key
 from hf_bis.data.problems import Problem
 from hf_bis.data.rollout_problems import rollouts_as_problems
 from hf_bis.errors import InputError, check_choice
 from hf_bis.evaluation.step_metrics import step_metrics
+from hf_bis.images.pictures import image_key
 from hf_bis.modeling.engine.packing import Pack
 from hf_bis.modeling.heads import YesNoHead
 from hf_bis.modeling.settings import METRIC_NAMES

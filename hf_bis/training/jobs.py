@@ -7,13 +7,13 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import set_seed
 
-from hf_bis.curation.selection import select
 from hf_bis.curation.splitting import split_by_question
 from hf_bis.data.loading import load_rollouts
 from hf_bis.data.problem_files import load_problems
 from hf_bis.errors import InputError, refusals_as_input_errors
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.modeling.settings import METRIC_NAMES
+from hf_bis.selection.selection import select
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.dry_run import estimate_run
 from hf_bis.training.output_folder import check_holds_no_other_run

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from hf_bis import ProcessRewardModel, load_problems
-from hf_bis.data.images import image_name
+from hf_bis.images.pictures import image_name
 from tests.samples import flat, png, read_jsonl, write_corpus, write_jsonl
 
 

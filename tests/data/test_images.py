@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from hf_bis import InputError, load_image, load_rollouts, select
-from hf_bis.data.image_references import RootSpec
-from hf_bis.data.images import read_image_bytes
+from hf_bis.images.pictures import read_image_bytes
+from hf_bis.images.references import RootSpec
 from tests.samples import png, raw_row, write_corpus, write_jsonl, zipped
 
 

@@ -5,7 +5,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from hf_bis import InputError, load_rollouts, select
-from hf_bis.data.images import read_image_bytes
+from hf_bis.images.pictures import read_image_bytes
 from tests.samples import png, raw_row, raw_rows, visualprm_archives, write_corpus, write_jsonl, zipped
 
 ROWS = [*raw_rows(6), raw_row([1.0, 0.0], "Größe \u2028 2020-01-01?", answer="007"), raw_row([1 / 3, 1e-12])]
@@ -40,8 +40,8 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, variant):
 def test_batches_of_any_size_give_the_same_rows_and_line_numbers(tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", raw_rows(50))
     expected = select(path, 0.4).dataset.to_list()
-    monkeypatch.setattr("hf_bis.data.records._BLOCK_BYTES", 300)
-    monkeypatch.setattr("hf_bis.data.records._BATCH_BYTES", 1000)
+    monkeypatch.setattr("hf_bis.data.sources.records._BLOCK_BYTES", 300)
+    monkeypatch.setattr("hf_bis.data.sources.records._BATCH_BYTES", 1000)
     lines = path.read_text().splitlines()
     path.write_text("\n".join([*lines[:30], "", "{broken", *lines[30:]]))
     with pytest.raises(InputError, match="line 32"):

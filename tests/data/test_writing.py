@@ -2,7 +2,7 @@ import pytest
 from datasets import Dataset
 
 from hf_bis import InputError, load_rollouts, select
-from hf_bis.data.images import read_image_bytes
+from hf_bis.images.pictures import read_image_bytes
 from tests.samples import as_dataset, raw_row, read_jsonl, training_rows, write_corpus, write_jsonl
 
 

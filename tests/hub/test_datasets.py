@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hf_bis.data.file_choice import split_card
+from hf_bis.data.sources.splits import split_card
 from tests.conftest import ROOT
 from tests.samples import png, raw_row, visualprm_archives, write_corpus, write_jsonl
 
@@ -48,7 +48,7 @@ def test_pushed_subsets_load_with_stock_datasets(hub, tmp_path):
         + """
 from datasets import Image, List
 from hf_bis import load_rollouts
-from hf_bis.data.images import read_image_bytes
+from hf_bis.images.pictures import read_image_bytes
 from tests.samples import png
 
 assert len(dataset) == 32 and dataset[0]["images"][0].size == (40, 30)

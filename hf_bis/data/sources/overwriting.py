@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from hf_bis.data.file_choice import RECIPE_SUFFIX, is_data_file
+from hf_bis.data.sources.splits import RECIPE_SUFFIX, is_data_file
 from hf_bis.errors import InputError
 from hf_bis.io.atomic import StrPath, output_path
 

@@ -9,15 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from hf_bis.data.columns import ColumnMap
-from hf_bis.data.decoding import RolloutDecoder, columns_in
-from hf_bis.data.files import DataFile
-from hf_bis.data.image_references import ABSOLUTE_PATH
-from hf_bis.data.records import RecordBatch, parse_record, read_records
+from hf_bis.data.formats.columns import ColumnMap
+from hf_bis.data.formats.decoding import RolloutDecoder, columns_in
 from hf_bis.data.rooting import without_roots
 from hf_bis.data.schema import image_parts
+from hf_bis.data.sources.finding import DataFile
+from hf_bis.data.sources.records import RecordBatch, parse_record, read_records
 from hf_bis.data.validation import CheckedScores, check_scores
 from hf_bis.errors import InputError
+from hf_bis.images.references import ABSOLUTE_PATH
 
 OnInvalid = Literal["error", "skip"]
 

@@ -16,13 +16,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from hf_bis.data.formats.text_layouts import MMPRM_MARKER, MMPRM_PROCESS, MMPRM_QUESTION
 from hf_bis.data.loading import regroup
-from hf_bis.data.parallel import running
 from hf_bis.data.recipe import FORMAT_VERSION
 from hf_bis.data.schema import image_parts, list_lengths, make_lists, single
-from hf_bis.data.text_layouts import MMPRM_MARKER, MMPRM_PROCESS, MMPRM_QUESTION
 from hf_bis.errors import InputError, check_choice
 from hf_bis.io.atomic import whole_file
+from hf_bis.io.processes import running
 
 Format = Literal["hf-bis", "mmprm", "stepwise"]
 Labels = Literal["hard", "soft"]

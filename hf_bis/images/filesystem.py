@@ -6,10 +6,10 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from hf_bis.data.image_references import PROTOCOL, split_reference
-from hf_bis.data.image_roots import HUB_PREFIX
-from hf_bis.data.images import read_image_bytes
 from hf_bis.errors import InputError
+from hf_bis.images.pictures import read_image_bytes
+from hf_bis.images.references import PROTOCOL, split_reference
+from hf_bis.images.roots import HUB_PREFIX
 
 _TYPICAL_BYTES = 100_000
 

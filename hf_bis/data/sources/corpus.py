@@ -6,18 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hf_bis.data.columns import ColumnMap, check_mapped_columns
-from hf_bis.data.decoding import columns_in
-from hf_bis.data.file_choice import RECIPE_SUFFIX
-from hf_bis.data.files import DataFile, Inputs, Which, find_inputs
-from hf_bis.data.image_references import RootSpec, distinguishing_depth
-from hf_bis.data.known_roots import recall_roots
-from hf_bis.data.parallel import default_num_proc
+from hf_bis.data.formats.columns import ColumnMap, check_mapped_columns
+from hf_bis.data.formats.decoding import columns_in
 from hf_bis.data.recipe import read_recipe
-from hf_bis.data.records import read_records
-from hf_bis.data.rollout_file import FileReport, OnInvalid, RolloutFile
+from hf_bis.data.sources.finding import DataFile, Inputs, Which, find_inputs
+from hf_bis.data.sources.records import read_records
+from hf_bis.data.sources.rollout_file import FileReport, OnInvalid, RolloutFile
+from hf_bis.data.sources.splits import RECIPE_SUFFIX
+from hf_bis.data.sources.subsets import recall_roots
 from hf_bis.errors import InputError, MissingFileError, check_choice
+from hf_bis.images.references import RootSpec, distinguishing_depth
 from hf_bis.io.atomic import StrPath
+from hf_bis.io.processes import default_num_proc
 
 
 def image_location(images: StrPath) -> str:

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from hf_bis.curation.selection import select
 from hf_bis.data.dataset_rows import numbered, streamed_tables, tables_at
-from hf_bis.data.records import table_records
+from hf_bis.data.sources.records import table_records
 from hf_bis.errors import InputError
+from hf_bis.selection.selection import select
 
 _IDENTITY = ("id", "source", "question", "prompt", "input", "conversations", "steps_with_score", "steps", "completions")
 

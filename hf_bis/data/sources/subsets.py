@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from hf_bis.data.files import DataFile
-from hf_bis.data.image_references import SEVERAL_ROOTS, RootSpec
+from hf_bis.data.sources.finding import DataFile
+from hf_bis.images.references import SEVERAL_ROOTS, RootSpec
 from hf_bis.io.atomic import write_json
 
 

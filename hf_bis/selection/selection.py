@@ -13,13 +13,13 @@ from hf_bis.curation.pools import Pool, open_pool, scored
 from hf_bis.curation.strategies import STRATEGIES, Cut, Plan, Strategy, Ties
 from hf_bis.curation.summary import HARD_LABELS_NOTE, Summary, summarize
 from hf_bis.data import recipe as recipes
-from hf_bis.data.file_choice import RECIPE_SUFFIX
-from hf_bis.data.image_references import RootSpec
-from hf_bis.data.known_roots import remember_roots
-from hf_bis.data.overwriting import refuse_overwriting
+from hf_bis.data.formats.writers import Format, Labels, Output, write_rollouts
+from hf_bis.data.sources.overwriting import refuse_overwriting
+from hf_bis.data.sources.splits import RECIPE_SUFFIX
+from hf_bis.data.sources.subsets import remember_roots
 from hf_bis.data.validation import count_reasons, describe_counts
-from hf_bis.data.writers import Format, Labels, Output, write_rollouts
 from hf_bis.errors import InputError
+from hf_bis.images.references import RootSpec
 from hf_bis.io.atomic import StrPath, output_path
 from hf_bis.version import __version__
 

@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import IO, Protocol
 
-from hf_bis.data.image_references import ABSOLUTE_PATH, SEVERAL_ROOTS, RootSpec, path_parts
 from hf_bis.errors import InputError, MissingFileError
+from hf_bis.images.references import ABSOLUTE_PATH, SEVERAL_ROOTS, RootSpec, path_parts
 
 HUB_PREFIX = "hf://datasets/"
 # Tokens stay out of references, which are stored in rows.

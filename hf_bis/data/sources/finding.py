@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from hf_bis.data.file_choice import RECIPE_SUFFIX, choose_files, is_data_file, without_subsets
-from hf_bis.data.image_roots import HUB_PREFIX, HUB_TOKENS
+from hf_bis.data.sources.splits import RECIPE_SUFFIX, choose_files, is_data_file, without_subsets
 from hf_bis.errors import InputError, MissingFileError
+from hf_bis.images.roots import HUB_PREFIX, HUB_TOKENS
 from hf_bis.io.atomic import StrPath
 
 Inputs = StrPath | Sequence[StrPath]

@@ -10,9 +10,9 @@ import numpy as np
 import xxhash
 from PIL import Image, ImageOps, ImageStat
 
-from hf_bis.data.image_references import split_reference
-from hf_bis.data.image_roots import open_root
 from hf_bis.errors import InputError, MissingFileError
+from hf_bis.images.references import split_reference
+from hf_bis.images.roots import open_root
 
 ImageInput = Image.Image | str | os.PathLike[str] | Mapping[str, Any]
 

@@ -15,7 +15,7 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from hf_bis.data.files import DataFile
+from hf_bis.data.sources.finding import DataFile
 from hf_bis.errors import InputError
 
 MAX_LINE_BYTES = 64 << 20

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_bis.data.cells import image_array, text_array
-from hf_bis.data.columns import SHARED_NAMES, ColumnMap, check_text_only, may_name_image, resolve_names
-from hf_bis.data.layouts import ROLLOUT_NAMES, detect_layout
-from hf_bis.data.records import RecordBatch, parse_record
+from hf_bis.data.formats.cells import image_array, text_array
+from hf_bis.data.formats.columns import SHARED_NAMES, ColumnMap, check_text_only, may_name_image, resolve_names
+from hf_bis.data.formats.rollout_layouts import ROLLOUT_NAMES, detect_layout
 from hf_bis.data.schema import IMAGE, SCHEMA, single
+from hf_bis.data.sources.records import RecordBatch, parse_record
 from hf_bis.errors import InputError
 
 _SHARED_TYPES = {"id": Any, "source": Any, "question": str | int | float, "images": Any, "answer": Any}

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from hf_bis.data.columns import SHARED_NAMES
+from hf_bis.data.formats.columns import SHARED_NAMES
+from hf_bis.data.formats.text_layouts import Parsed, parse_conversation, parse_math_shepherd
 from hf_bis.data.schema import SCHEMA, make_lists
-from hf_bis.data.text_layouts import Parsed, parse_conversation, parse_math_shepherd
 
 ROLLOUT_NAMES = SHARED_NAMES | {
     "steps_with_score": ("steps_with_score",),

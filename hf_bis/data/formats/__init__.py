@@ -1,0 +1,1 @@
+"""The layouts that are read, and the formats that are written."""

@@ -17,7 +17,7 @@ from tests.samples import picture, png, raw_row, write_jsonl
 
 _PUSH = """
 import json, sys, time
-import datasets, hf_bis.hub.subsets
+import datasets, hf_bis.hub.datasets, hf_bis.report.figures
 from hf_bis import select
 
 selection = select(sys.argv[1], 1, images=sys.argv[2])

@@ -20,7 +20,7 @@ from benchmarks.plain_model import batch_inputs, plain_log_odds
 from benchmarks.solutions import smolvlm, with_tiles
 from benchmarks.timing import timed
 from hf_bis import PRMTrainer, PRMTrainingArguments, Problem, ProcessRewardModel, load_rollouts, select
-from hf_bis.data.rollout_problems import group_by_question
+from hf_bis.data.rollout_problems import group_by_prompt
 
 PER_UPDATE = 16
 
@@ -87,10 +87,10 @@ def main() -> None:
 
     model.score("Warm up.", [["One step."]], images=pictures[0])
     for size in options.per_question:
-        groups = (group[:size] for group in group_by_question(corpus) if len(group) >= size)
+        groups = (group[:size] for group in group_by_prompt(corpus) if len(group) >= size)
         compare(model, f"{size} a question", list(islice(groups, options.rollouts // size)), pictures)
     if options.subset:
-        groups = sorted(group_by_question(select(corpus, 0.25).dataset), key=len)
+        groups = sorted(group_by_prompt(select(corpus, 0.25).dataset), key=len)
         mean = sum(map(len, groups)) / len(groups)
         # Evenly spaced quantiles of the group sizes.
         stride = max(int(len(groups) * mean / options.rollouts), 1)

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from hf_bis.ranking.ranking import rank_scores as rank_scores
     from hf_bis.ranking.voting import vote as vote
     from hf_bis.selection.filtering import bis_filter as bis_filter
+    from hf_bis.selection.selecting import rebuild_selection as rebuild_selection
+    from hf_bis.selection.selecting import select as select
     from hf_bis.selection.selection import Selection as Selection
-    from hf_bis.selection.selection import rebuild_selection as rebuild_selection
-    from hf_bis.selection.selection import select as select
     from hf_bis.study.grid import run_study as run_study
     from hf_bis.training.arguments import PRMTrainingArguments as PRMTrainingArguments
     from hf_bis.training.trainer import PRMTrainer as PRMTrainer
@@ -36,8 +36,8 @@ _MODULES = {
     "add_bis": "curation.add_bis",
     "bis_filter": "selection.filtering",
     "Selection": "selection.selection",
-    "rebuild_selection": "selection.selection",
-    "select": "selection.selection",
+    "rebuild_selection": "selection.selecting",
+    "select": "selection.selecting",
     "split_by_question": "curation.splitting",
     "load_image": "images.pictures",
     "load_rollouts": "data.loading",

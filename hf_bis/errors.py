@@ -5,8 +5,17 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 
+def printable(text: str) -> str:
+    """The text on one line, without characters that a terminal would act on."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 class InputError(ValueError):
     """Data, a model or an argument is not what it has to be. The message says where, what and what to do."""
+
+    def __init__(self, message: object) -> None:
+        # It quotes the user's files, and a terminal would act on the control characters in them.
+        super().__init__("\n".join(map(printable, str(message).split("\n"))))
 
 
 class MissingFileError(InputError, FileNotFoundError):

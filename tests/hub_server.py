@@ -15,6 +15,8 @@ import yaml
 @dataclass
 class StoredRepo:
     private: bool
+    read_only: bool = False
+    token: str = ""
     # Each commit maps a path to the SHA-256 of its content.
     commits: dict = field(default_factory=lambda: {"0" * 39 + "1": {}})
 
@@ -24,7 +26,10 @@ class StoredRepo:
 
 
 class HubServer(ThreadingHTTPServer):
-    """`commit_faults` holds a status, or a function to call first, for each of the next commits."""
+    """`commit_faults` holds a status, or a function to call first, for each of the next commits.
+
+    `faults` holds a part of a path with the status and headers of an HTML reply, or alone to drop the connection.
+    """
 
     daemon_threads = True
 
@@ -32,6 +37,7 @@ class HubServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.storage, self.repos, self.commit_faults, self.requests = storage, {}, [], []
+        self.faults = []
         storage.mkdir(parents=True, exist_ok=True)
 
     def __enter__(self):
@@ -87,6 +93,10 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path))
         if path == "/api/whoami-v2":
             return self.reply({"name": "me"})
+        if (fault := next((each for each in hub.faults if each[0] in path), None)) is not None:
+            hub.faults.remove(fault)
+            self.close_connection = len(fault) == 1
+            return None if self.close_connection else self.reply(b"<html>Bad gateway</html>", fault[1], **fault[2])
         if path == "/api/validate-yaml":
             return self.reply({"errors": [], "warnings": []})
         if path == "/api/repos/create":
@@ -97,9 +107,15 @@ class _Handler(BaseHTTPRequestHandler):
             upload = {"actions": {"upload": {"href": f"{hub.url}/lfs/object"}}}
             objects = json.loads(self.body)["objects"]
             return self.reply({"objects": [o if (hub.storage / o["oid"]).exists() else o | upload for o in objects]})
-        match = re.fullmatch(r"(?:/api)?(?:/(datasets|models))?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)(?:/(.*))?)?", path)
+        match = re.fullmatch(
+            r"(?:/api)?(?:/(datasets|models))?/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?", path
+        )
         if not match or (repo := hub.repos.get(f"{match[1] or 'models'}/{match[2]}")) is None:
             return self.missing("RepoNotFound")
+        if repo.token and self.headers.get("Authorization") != f"Bearer {repo.token}":
+            return self.missing("RepoNotFound")
+        if match[3] == "auth-check":
+            return self.reply({}, 403 if match[4] == "write" and repo.read_only else 200)
         commit = repo.head if match[4] in (None, "main") else match[4]
         if commit not in repo.commits:
             return self.missing("RevisionNotFound")

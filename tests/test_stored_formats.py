@@ -5,25 +5,34 @@ import shutil
 from pathlib import Path
 
 import pytest
+import xxhash
 
 from hf_bis import PRMTrainer, PRMTrainingArguments, ProcessRewardModel, load_rollouts, rebuild_selection
 from hf_bis.evaluation.runs import load_scored
 from hf_bis.images.pictures import load_image
-from tests.samples import flat
+from tests.samples import flat, write_jsonl
 
 STORED = Path(__file__).parent / "stored" / "v1"
 
 
 @pytest.mark.parametrize("name", ["subset.parquet", "subset.jsonl"])
-def test_subsets_and_recipes(name):
-    subset, rebuilt = (
-        load_rollouts(STORED / name, images=STORED / "corpus"),
-        rebuild_selection(STORED / f"{name}.recipe.json").dataset,
-    )
+@pytest.mark.parametrize(("version", "images"), [("v1", None), ("v1", STORED / "corpus"), ("v2", STORED / "corpus")])
+def test_subsets_and_recipes(version, images, name):
+    path = STORED.parent / version / name
+    subset, rebuilt = load_rollouts(path, images=images), rebuild_selection(f"{path}.recipe.json").dataset
     assert len(subset) == 6
     for column in ("id", "source", "question", "steps", "mc_scores", "mc_samples", "answer"):
         assert subset[column] == rebuilt[column]
     assert load_image(subset[0]["images"][0]).size == (40, 30)
+
+
+def test_a_version_1_subset_finds_its_pictures_by_the_note_that_was_written_with_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    stat = (path := Path(shutil.copy(STORED / "subset.jsonl", tmp_path))).stat()
+    name = xxhash.xxh3_128_hexdigest(f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns}".encode())
+    roots = dict.fromkeys(["source0", "source1"], {"location": str(STORED / "corpus"), "depth": 0})  # noqa: RUF024
+    write_jsonl(tmp_path / "hf_bis" / "image_roots" / f"{name}.json", [roots])
+    assert load_image(load_rollouts(path)[0]["images"][0]).size == (40, 30)
 
 
 def test_checkpoint_and_scores():

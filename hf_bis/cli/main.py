@@ -10,7 +10,6 @@ import click
 
 from hf_bis.cli.demo import demo
 from hf_bis.cli.evaluate import evaluate
-from hf_bis.cli.options import OWN_PROCESS
 from hf_bis.cli.rerank import rerank
 from hf_bis.cli.select import select
 from hf_bis.cli.study import study
@@ -56,4 +55,4 @@ def main() -> None:
     # Unwinding removes half-written scratch files, which the default handler would leave.
     process = os.getpid()
     signal.signal(signal.SIGTERM, lambda number, _: (sys.exit if os.getpid() == process else os._exit)(128 + number))
-    cli(obj=OWN_PROCESS)
+    cli()

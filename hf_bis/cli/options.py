@@ -7,9 +7,6 @@ import click
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-# The context object when the command owns its process, and is not being called from another program.
-OWN_PROCESS = "own process"
-
 
 def together(*options: Decorator) -> Decorator:
     """Several options as one decorator."""
@@ -46,7 +43,7 @@ reading_options = together(
         help="Read NAME (question, images, steps, ...) from COLUMN. Repeatable; NAME= means that there is none.",
     ),
     click.option("--config", "config_name", metavar="NAME", help="Config of a Hub dataset."),
-    click.option("--split", metavar="NAME", help="Split to read. By default train, where there are splits."),
+    click.option("--split", metavar="NAME", help="Split to read, or all. By default train, and test for evaluating."),
     click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub dataset."),
 )
 

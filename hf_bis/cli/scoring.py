@@ -65,7 +65,7 @@ def _score(
 ) -> tuple[list["Problem"], dict[str, Any], Path]:
     import xxhash
 
-    from hf_bis.evaluation.runs import Run, input_digest, read_run
+    from hf_bis.evaluation.runs import Run, input_digest
 
     digest = input_digest(problems)
     from hf_bis.modeling.checkpoints import checkpoint_digest
@@ -97,7 +97,7 @@ def _score(
         raise click.exceptions.Exit
     problems = run.scored(problems)
     run.finish(problems)
-    return problems, read_run(folder), folder
+    return problems, run.folder.record(), folder
 
 
 def _load_model(name: str, options: dict[str, Any]) -> Any:

@@ -1,21 +1,16 @@
 """`hf-bis select`."""
 
-import sys
 from typing import Any
 
 import click
 
-from hf_bis.cli.options import OWN_PROCESS, READING, given, reading_options
+from hf_bis.cli.options import READING, given, reading_options
 
-_PLAN = ("fraction", "count", "strategy", "alpha", "ties", "seed", "per_source")
+_PLAN = ("fraction", "count", "strategy", "alpha", "ties", "seed", "per_source", "deduplicate")
 
 
-class _NoPandas:
-    """pyarrow imports pandas, in every process, only to ask whether a list is a Series: a tenth of the run time."""
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
+def _kept_columns(_context: Any, _option: Any, names: str | None) -> list[str] | bool | None:
+    return None if names is None else names == "all" or [name.strip() for name in names.split(",")]
 
 
 @click.command()
@@ -29,18 +24,25 @@ class _NoPandas:
 @click.option("--ties", type=click.Choice(["hash", "first"]), default="hash", help="Seeded hash, or input order.")
 @click.option("--seed", type=int, default=0)
 @click.option("--per-source/--overall", default=True, help="Rank within each source, or across all of them.")
+@click.option("--exclude", metavar="BENCHMARK", multiple=True, help="Leave out its questions. Repeatable.")
+@click.option("--deduplicate", is_flag=True, help="Leave out exact copies of a rollout.")
 @click.option("--labels", type=click.Choice(["hard", "soft"]), default="hard", help="Labels in the mmprm format.")
 @click.option("--label-threshold", type=float, default=0.0, help="A hard label is 1 above this MC score.")
 @reading_options
+@click.option("--keep-columns", metavar="A,B|all", callback=_kept_columns, help="Further columns to keep.")
 @click.option("--streaming", is_flag=True, default=None, help="Read a Hub dataset twice instead of downloading it.")
 @click.option("--on-invalid", type=click.Choice(["error", "skip"]), help="For malformed rows.  [default: error]")
-@click.option("--num-proc", type=click.IntRange(1), help="Files to read at once. By default one per core.")
+@click.option("--num-proc", type=click.IntRange(1), help="Processes that read. By default one per core.")
 @click.option("--recipe", metavar="FILE", help="Rebuild the subset that this recipe describes.")
 @click.option("--report", metavar="FILE", help="Write an HTML report.")
 @click.option("--push-to-hub", metavar="REPO", help="Publish the subset as a config of this dataset repo.")
 @click.option("--config-name", "push_config", metavar="NAME", help="Config to push. By default like bis-25.")
 @click.option("--public/--private", default=None, help="Visibility. A new repo is private by default.")
-@click.option("--embed-images/--no-embed-images", default=True, help="Whether the pushed rows hold their images.")
+@click.option(
+    "--embed-images/--no-embed-images",
+    default=None,
+    help="Whether rows hold their images. By default only pushed ones do.",
+)
 def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None, **options: Any) -> None:
     """Keep the most informative rollouts.
 
@@ -48,15 +50,16 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
     """
     from hf_bis.curation.pools import FilePool
     from hf_bis.curation.strategies import Plan
-    from hf_bis.data.formats.writers import Output
-    from hf_bis.data.recipe import read_recipe
+    from hf_bis.data.formats.outputs import Output
+    from hf_bis.data.provenance import RECIPE_SUFFIX, read_recipe
     from hf_bis.data.sources.corpus import Corpus
+    from hf_bis.data.sources.finding import find_inputs
+    from hf_bis.data.sources.options import ReadOptions
     from hf_bis.data.sources.overwriting import refuse_overwriting
-    from hf_bis.data.sources.splits import RECIPE_SUFFIX
     from hf_bis.io.atomic import output_path
-    from hf_bis.selection.selection import Selection, rebuild_selection
+    from hf_bis.selection.selecting import rebuild, select_from
 
-    output, report = options["output"], options["report"]
+    output, report, embed = options["output"], options["report"], options["embed_images"]
     if not (inputs or recipe):
         raise click.UsageError("Give at least one INPUT, or --recipe.")
     if not (output or report or push_to_hub):
@@ -64,14 +67,15 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
     taken = [output_path(name).resolve() for name in (output, f"{output}{RECIPE_SUFFIX}")] if output else []
     if report and output_path(report).resolve() in taken:
         raise click.UsageError("--report names the output or its recipe.")
-    reading = given(options, *READING, "streaming", "on_invalid", "num_proc")
+    reading = ReadOptions(**given(options, *READING, "keep_columns", "streaming", "on_invalid", "num_proc"))
     writing = {name: options[name] for name in ("format", "labels", "label_threshold")}
+    writing["embed_images"] = bool(embed)
     private = None if options["public"] is None else not options["public"]
-    if recipe:
+    if stored := recipe and read_recipe(recipe):
         typed = [name for name in options if click.get_current_context().get_parameter_source(name).name != "DEFAULT"]  # type: ignore[union-attr]
-        if clash := [name for name in _PLAN if name in typed]:
+        if clash := [name for name in (*_PLAN, "exclude") if name in typed]:
             raise click.UsageError(f"--recipe fixes the selection, so --{clash[0].replace('_', '-')} cannot be given.")
-        writing |= {name: value for name, value in read_recipe(recipe).get("output", {}).items() if name not in typed}
+        writing |= {name: getattr(stored.output, name) for name in writing if stored.output and name not in typed}
     # Whatever can be refused is refused before the corpus is read.
     if output:
         Output(output_path(output), **writing)
@@ -79,22 +83,20 @@ def select(inputs: tuple[str, ...], recipe: str | None, push_to_hub: str | None,
         from hf_bis.io.repo import Repo
 
         Repo(push_to_hub, "dataset", private=private)
-    elif not report and click.get_current_context().obj == OWN_PROCESS:
-        sys.meta_path.insert(0, _NoPandas())
-    if recipe:
-        selection = rebuild_selection(recipe, list(inputs) or None, **reading)
+    if stored:
+        selection = rebuild(stored, list(inputs) or None, reading)
     else:
-        plan, corpus = Plan(**{name: options[name] for name in _PLAN}), Corpus(inputs, **reading)
+        plan, corpus = Plan(**{name: options[name] for name in _PLAN}), Corpus(find_inputs(inputs, reading), reading)
         for path in filter(None, (output, report)):
-            refuse_overwriting(path, corpus.local_paths)
-        selection = Selection(FilePool(corpus), plan)
+            refuse_overwriting(path, corpus.stamps)
+        selection = select_from(FilePool(corpus), plan, options["exclude"] or None)
     if output:
         selection.write(output, **writing)
     if report:
         selection.write_report(report)
-    click.echo(selection.summary)
+    click.echo(f"{selection.summary}\n\n{selection.fractions}")
     if push_to_hub:
         commit = selection.push_to_hub(
-            push_to_hub, options["push_config"], private=private, embed_images=options["embed_images"]
+            push_to_hub, options["push_config"], private=private, embed_images=embed is not False
         )
         click.echo(f"Pushed to {commit.repo_url}")

@@ -53,10 +53,12 @@ def study(
     from hf_bis.errors import require_train_extra
 
     require_train_extra()
-    from hf_bis import load_problems, load_rollouts, run_study
+    from hf_bis import load_problems, run_study
+    from hf_bis.data.loading import open_rollouts
+    from hf_bis.data.sources.options import ReadOptions
 
     reading = given(options, *READING)
-    rollouts = load_rollouts(inputs, **reading) if inputs else None
+    rollouts = open_rollouts(inputs, ReadOptions(**reading, purpose="training")) if inputs else None
     evaluation = load_problems(eval_dataset, images=eval_images) if eval_dataset else None
     with redirect_stdout(sys.stderr):
         result = run_study(rollouts, evaluation, seeds=range(seeds), **options)

@@ -23,7 +23,7 @@ def train(words: tuple[str, ...]) -> None:
     --images, --column, --config, --split, --revision, --on-invalid    as for `select`
     --fraction F               select this share first, with --strategy and --alpha
     --validation-fraction F    evaluate on this share of the questions
-    --eval-dataset INPUT       evaluate on a benchmark, with images in --eval-images
+    --eval-dataset INPUT       evaluate on a benchmark, with --eval-images and --eval-split
     --lora-rank N              train a LoRA adapter; --peft-config '{r: 8, ..}' takes any LoRA options
     --load-in-4bit             keep the base under the adapter in 4 bits
     --rollouts-per-update N    default 512

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hf_bis.data.steps import MAX_STEPS
 from hf_bis.data.validation import USABLE, CheckedScores
 from hf_bis.errors import InputError
 
@@ -35,6 +36,18 @@ def bis_terms(steps: Any, positives: Any, score_sum: Any, alpha: float) -> Terms
     none = positives == 0
     reliability = (score_sum + none) / (positives + none)
     return Terms((mixture + alpha) * reliability, p_pos, mixture, reliability)
+
+
+def rollout_terms(steps: Any, scores: Any, alpha: float) -> Terms | None:
+    """The terms of one rollout, without arrays; None unless it is usable."""
+    total = 0.0
+    for score in scores:
+        if not 0.0 <= score <= 1.0:
+            return None
+        total += score
+    if 0 < len(scores) == len(steps) <= MAX_STEPS and all(map(str.strip, steps)):
+        return bis_terms(len(scores), len(scores) - scores.count(0.0), total, alpha)
+    return None
 
 
 def tally(checked: CheckedScores) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import xxhash
 
 from hf_bis.curation.formula import Terms, bis_terms, tally
-from hf_bis.data.rooting import written_paths
-from hf_bis.data.schema import image_parts, list_lengths, list_offsets, single
+from hf_bis.data.hashes import Checksum, content_hashes, hash_texts, mix, row_hashes
+from hf_bis.data.provenance import Digest
 from hf_bis.data.validation import USABLE, CheckedScores
+from hf_bis.io.arrow import list_lengths, list_offsets, single
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Arrays with one entry per rollout.
+    """Arrays with one entry per rollout. Those from `text` to `solution` are its `RowHashes`.
 
     Attributes:
         source: Its position in `source_names`.
@@ -25,8 +25,6 @@ class Profile:
         positives: How many steps score above 0.
         score_sum: The sum of its MC scores.
         unsampled: How many steps were never continued, because annotation stopped early.
-        text: A hash of its question and steps.
-        question: A hash of its question and images.
         source_names: The distinct sources.
         graded: Whether any score lies strictly between 0 and 1.
     """
@@ -38,19 +36,24 @@ class Profile:
     score_sum: np.ndarray
     unsampled: np.ndarray
     text: np.ndarray
+    prompt: np.ndarray
+    wording: np.ndarray
     question: np.ndarray
+    solution: np.ndarray
     source_names: list[str]
     graded: bool
 
-    @property
+    @cached_property
     def usable(self) -> np.ndarray:
         """Which rollouts can be ranked."""
         return self.reason == USABLE
 
-    def terms(self, alpha: float) -> Terms:
-        """Each rollout's score and its factors."""
-        return bis_terms(self.steps, self.positives, self.score_sum, alpha)
+    @cached_property
+    def mixed(self) -> np.ndarray:
+        """Which have both right and wrong steps."""
+        return (self.positives > 0) & (self.positives < self.steps)
 
+    @cached_property
     def by_source(self) -> dict[str, np.ndarray]:
         """The positions of each source's rollouts, with the sources sorted by name."""
         order = np.argsort(self.source, kind="stable")
@@ -58,10 +61,24 @@ class Profile:
         groups = zip(self.source_names, np.split(order, ends[:-1]), strict=True)
         return {name: rows for name, rows in sorted(groups, key=lambda group: group[0]) if len(rows)}
 
-    def digest(self, rows: np.ndarray | slice) -> str:
-        """A hash of these rollouts' text and scores that does not depend on their order."""
-        scores = np.nan_to_num(self.score_sum[rows]).view(np.uint64)
-        return f"{int(mix(self.text[rows] ^ mix(scores)).sum()):016x}"
+    def terms(self, alpha: float) -> Terms:
+        """Each rollout's score and its factors."""
+        return bis_terms(self.steps, self.positives, self.score_sum, alpha)
+
+    def count_questions(self, rows: np.ndarray) -> int:
+        """How many distinct questions some rollouts, at least one, have."""
+        return int(np.count_nonzero(np.diff(np.sort(self.question[rows])))) + 1
+
+    def digest(self, rows: np.ndarray | slice) -> Digest:
+        """Describes these rollouts for a recipe."""
+        text = mix(self.text[rows] ^ mix(np.nan_to_num(self.score_sum[rows]).view(np.uint64)))
+        content = content_hashes(self.prompt[rows], self.solution[rows])
+        return Digest(len(text), *(f"{int(each.sum()):016x}" for each in (text, content)))
+
+    def checksum(self, rows: np.ndarray | slice) -> Checksum:
+        """Describes them for their provenance."""
+        sources = hash_texts(pa.array(self.source_names))[self.source[rows]]
+        return Checksum.of(content_hashes(self.prompt[rows], self.solution[rows], sources))
 
 
 _ARRAYS = [field.name for field in fields(Profile) if field.type is np.ndarray]
@@ -69,17 +86,14 @@ _ARRAYS = [field.name for field in fields(Profile) if field.type is np.ndarray]
 
 def profile_of(table: pa.Table, checked: CheckedScores) -> Profile:
     """The profile of a table of rollout rows."""
-    sources = single(table["source"]).dictionary_encode()
-    steps, samples = single(table["steps"]), single(table["mc_samples"])
-    never_sampled = np.asarray(samples.flatten()) == 0
-    question = _hash_rows(single(table["question"]), np.ones(len(table), np.int64))
+    sources, samples = single(table["source"]).dictionary_encode(), single(table["mc_samples"])
+    never_sampled = np.flatnonzero(np.asarray(samples.flatten()) == 0)
     return Profile(
         np.asarray(sources.indices),
         checked.reasons,
         *tally(checked),
-        unsampled=np.diff(np.searchsorted(np.flatnonzero(never_sampled), list_offsets(list_lengths(samples)))),
-        text=mix(question) ^ _hash_rows(steps.flatten(), list_lengths(steps)),
-        question=mix(question) ^ _hash_images(table),
+        np.diff(np.searchsorted(never_sampled, list_offsets(list_lengths(samples)))).astype(np.int16),
+        *row_hashes(table, checked),
         source_names=sources.dictionary.to_pylist(),
         graded=bool(((checked.values > 0) & (checked.values < 1)).any()),
     )
@@ -97,31 +111,3 @@ def join_profiles(parts: Sequence[Profile], order: np.ndarray | None = None) -> 
     if order is not None:
         arrays = {name: values[order] for name, values in arrays.items()}
     return Profile(**arrays, source_names=list(codes), graded=any(part.graded for part in parts))
-
-
-def mix(values: np.ndarray, seed: int = 0) -> np.ndarray:
-    """Scramble 64-bit integers with SplitMix64. Stored recipes depend on these exact values."""
-    values = values + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
-
-
-def _hash_rows(values: pa.Array, counts: np.ndarray) -> np.ndarray:
-    """Hash each run of `counts` consecutive strings, which lie side by side in Arrow's buffer."""
-    values = values.fill_null("") if values.null_count else values
-    if not len(values):
-        return np.full(len(counts), xxhash.xxh3_64_intdigest(b""), np.uint64)
-    _, offsets, data = values.buffers()
-    bounds = np.frombuffer(offsets, np.int32)[values.offset + list_offsets(counts)]
-    rows = pa.Array.from_buffers(pa.binary(), len(counts), [None, pa.py_buffer(bounds), data])
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows.to_pylist()), np.uint64, len(counts))
-
-
-def _hash_images(table: pa.Table) -> np.ndarray:
-    data, paths, counts = image_parts(table)
-    # The root differs between machines, so it is left out.
-    paths = written_paths(paths)
-    if data.null_count < len(data):
-        paths = pc.coalesce(data, paths.cast(pa.binary()))
-    return _hash_rows(paths, counts)

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hf_bis.curation.pools import DatasetPool
-from hf_bis.curation.profile import mix
+from hf_bis.curation.exclusion import first_rows
+from hf_bis.data.hashes import mix
+from hf_bis.data.questions import shared_keys
 from hf_bis.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def held_out_rows(questions: np.ndarray, fraction: float, seed: int) -> np.ndarr
 
 
 def split_by_question(rollouts: "Dataset", validation_fraction: float = 0.05, *, seed: int = 0) -> "DatasetDict":
-    """Split into `train` and `validation`, so that no pair of images and question is in both.
+    """Split into `train` and `validation`, so that no question is in both.
 
     Args:
         rollouts: The dataset.
@@ -33,9 +34,19 @@ def split_by_question(rollouts: "Dataset", validation_fraction: float = 0.05, *,
     """
     from datasets import Dataset, DatasetDict
 
+    from hf_bis.curation.dataset_pools import DatasetPool
+
     if not isinstance(rollouts, Dataset):
         raise InputError(f"split_by_question takes a Dataset; got {type(rollouts).__name__}.")
-    held_out = held_out_rows(DatasetPool(rollouts).profile.question, validation_fraction, seed)
+    pool = DatasetPool(rollouts)
+    prompts, wordings = pool.profile.prompt, pool.profile.wording
+    # Only prompts that share their words with another can be one question.
+    words, counts = np.unique(wordings[np.unique(prompts, return_index=True)[1]], return_counts=True)
+    alike = np.isin(wordings, words[counts > 1])
+    rows, keys = first_rows(prompts, alike), prompts.copy()
+    merged = dict(zip(prompts[rows].tolist(), shared_keys(prompts[rows], pool.questions(rows)).tolist(), strict=True))
+    keys[alike] = np.fromiter(map(merged.get, prompts[alike].tolist()), np.uint64)
+    held_out = held_out_rows(keys, validation_fraction, seed)
     return DatasetDict(
         train=rollouts.select(np.flatnonzero(~held_out)), validation=rollouts.select(np.flatnonzero(held_out))
     )

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from hf_bis.curation.formula import DEFAULT_ALPHA, Terms, check_alpha
-from hf_bis.curation.profile import Profile, mix
+from hf_bis.curation.profile import Profile
+from hf_bis.data.hashes import mix
 from hf_bis.errors import InputError, check_choice
 
 RowScorer = Callable[[dict[str, Any]], float]
@@ -56,6 +57,7 @@ class Plan:
     ties: Ties = "hash"
     seed: int = 0
     per_source: bool = True
+    deduplicate: bool = False
 
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
@@ -76,7 +78,22 @@ class Plan:
         wanted = self.count or max(math.floor(Fraction(str(self.fraction)) * usable), 1)
         return min(wanted, usable)
 
-    def choose(self, profile: Profile, values: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, Cut]:
+    def pools(self, profile: Profile) -> dict[str | None, np.ndarray]:
+        """The positions of the usable rollouts that are ranked together: each source's, or under None all."""
+        groups: dict[Any, np.ndarray] = profile.by_source if self.per_source else {None: np.arange(len(profile.text))}
+        return {name: rows[usable] for name, rows in groups.items() if (usable := profile.usable[rows]).any()}
+
+    def choose(
+        self, profile: Profile, values: np.ndarray, pools: dict[str | None, np.ndarray]
+    ) -> tuple[np.ndarray, dict[str | None, Cut]]:
+        """Which rollouts are kept, and where each pool is cut."""
+        kept, cuts = np.zeros(len(values), bool), {}
+        for name, pool in pools.items():
+            chosen, cuts[name] = self._best(profile, values, pool)
+            kept[chosen] = True
+        return kept, cuts
+
+    def _best(self, profile: Profile, values: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, Cut]:
         """The best of the usable rollouts at the positions `pool`, in no particular order."""
         quota, worth = self.quota(len(pool)), values[pool]
         cut = np.partition(worth, -quota)[-quota]
@@ -87,7 +104,7 @@ class Plan:
             last = np.partition(draw, places - 1)[places - 1]
             # Rollouts with the same text differ, if at all, in their images or scores.
             twins = tied[draw == last]
-            twins = twins[np.lexsort((profile.score_sum[twins], profile.question[twins]))]
+            twins = twins[np.lexsort((profile.score_sum[twins], profile.prompt[twins]))]
             winners = np.concatenate([tied[draw < last], twins])[:places]
         else:
             winners = tied[:places]

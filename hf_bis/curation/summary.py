@@ -15,7 +15,7 @@ HARD_LABELS_NOTE = "Every score is 0 or 1, so reliability is always 1 and BIS ra
 
 @dataclass(frozen=True)
 class Statistics:
-    """A description of some usable rollouts. `questions` counts distinct pairs of images and question."""
+    """A description of some usable rollouts. `questions` counts them by their words and their images' paths."""
 
     rollouts: int
     steps: int
@@ -138,7 +138,7 @@ def summarize(
 
     nothing = Cut(np.nan, 0, 0, 0)
     per_source = {
-        name: describe(rows, cuts.get(name) or cuts.get(None) or nothing) for name, rows in profile.by_source().items()
+        name: describe(rows, cuts.get(name) or cuts.get(None) or nothing) for name, rows in profile.by_source.items()
     }
     total = describe(np.arange(len(kept)), next(iter(cuts.values())) if len(cuts) == 1 else None)
     if skipped:
@@ -154,8 +154,8 @@ def _statistics(profile: Profile, rows: np.ndarray) -> Statistics:
     return Statistics(
         rollouts=len(rows),
         steps=int(total),
-        questions=int(np.count_nonzero(np.diff(np.sort(profile.question[rows])))) + 1,
-        mixed_share=float(((positives > 0) & (positives < steps)).mean()),
+        questions=profile.count_questions(rows),
+        mixed_share=float(profile.mixed[rows].mean()),
         negative_share=float(1 - positives.sum() / total),
         mean_mc=float(profile.score_sum[rows].sum() / total),
         unsampled_steps=int(profile.unsampled[rows].sum()),

@@ -1,106 +1,106 @@
 """Reads any `datasets` dataset as tables of rollout rows, without decoding an image or rewriting the dataset."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import Dataset, IterableDataset
 
+from hf_bis.data.datasets_api import stored_positions
+from hf_bis.data.formats.columns import ColumnMap
 from hf_bis.data.formats.decoding import RolloutDecoder
-from hf_bis.data.sources.records import RecordBatch
-from hf_bis.data.validation import CheckedScores, check_scores
-from hf_bis.errors import InputError
-
-if TYPE_CHECKING:
-    from datasets import Dataset, IterableDataset
+from hf_bis.data.problem_files import holds_rollouts, parse_problem
+from hf_bis.data.questions import Question
+from hf_bis.data.sources.records import RecordBatch, table_records
+from hf_bis.data.validation import CheckedScores, check_scores, raise_malformed
+from hf_bis.errors import InputError, refusals_as_input_errors
+from hf_bis.io.arrow import numbered
 
 _ROWS_AT_ONCE = 32768
 
 
-def stored_positions(dataset: "Dataset") -> np.ndarray | None:
-    """Where each row lies in `dataset.data`, which ignores shuffling and filtering; None if they are in order."""
-    # No public accessor gives this, and every public way to read such a dataset gathers row by row.
-    return None if dataset._indices is None else np.asarray(dataset._indices.column(0)).astype(np.int64)
+def as_shown(dataset: Dataset) -> Dataset:
+    """A dataset that stores what this one shows: after its transform, and without columns that its format hides."""
+    layout = dataset.format
+    if layout["type"] == "custom":
+        return dataset.map(_unchanged, batched=True, batch_size=256, remove_columns=dataset.column_names).with_format()
+    hides = not layout["output_all_columns"] and layout["columns"] != dataset.column_names
+    return dataset.select_columns(layout["columns"]) if hides else dataset
 
 
-def visible_rows(dataset: "Dataset", columns: list[str] | None = None) -> tuple[Iterator[pa.Table], np.ndarray | None]:
-    """The dataset's distinct rows in stored order, and for each of its rows the position among them."""
-    table = dataset.data.table.select(columns or dataset.column_names)
-    positions = stored_positions(dataset)
-    visible = np.full(len(table), positions is None)
-    if positions is not None:
-        visible[positions] = True
+def visible_rows(
+    dataset: Dataset, columns: list[str] | None = None
+) -> tuple[Iterator[tuple[pa.Table, np.ndarray]], np.ndarray | None]:
+    """The dataset's distinct rows in stored order with their positions in it, and each row's place among those."""
+    table, positions = dataset.data.table.select(columns or dataset.column_names), stored_positions(dataset)
+    if positions is None:
+        return numbered(_runs(table)), None
+    first_use = np.full(len(table), -1)
+    first_use[positions[::-1]] = np.arange(len(positions))[::-1]
 
-    def tables() -> Iterator[pa.Table]:
-        start = 0
-        for part in _runs(table):
-            mask, start = visible[start : start + len(part)], start + len(part)
-            if mask.any():
-                yield part if mask.all() else part.filter(mask)
+    def tables() -> Iterator[tuple[pa.Table, np.ndarray]]:
+        for part, stored in numbered(_runs(table)):
+            if (mask := first_use[stored] >= 0).any():
+                yield part if mask.all() else part.filter(mask), first_use[stored][mask]
 
-    return tables(), None if positions is None else (np.cumsum(visible) - 1)[positions]
+    return tables(), (np.cumsum(first_use >= 0) - 1)[positions]
 
 
-def tables_at(dataset: "Dataset", rows: np.ndarray, size: int = 512) -> Iterator[pa.Table]:
-    """The rows at these positions, in that order, a few at a time."""
-    positions = stored_positions(dataset)
-    stored = rows if positions is None else positions[rows]
+def tables_at(dataset: Dataset, rows: np.ndarray | None = None) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """The rows at these positions (by default all), in that order and a few at a time, with their positions."""
+    rows, positions = np.arange(len(dataset)) if rows is None else rows, stored_positions(dataset)
     batches = dataset.data.table.to_batches()
     starts = np.cumsum([0, *map(len, batches)])
-    for first in range(0, len(stored), size):
-        wanted = stored[first : first + size]
+    size = 512 if dataset.data.nbytes > 20_000 * len(dataset.data) else 4096
+    for some in np.split(rows, range(size, len(rows), size)) if len(rows) else ():
+        wanted = some if positions is None else positions[some]
         owners = np.searchsorted(starts, wanted, side="right") - 1
         # Table.take would first join all chunks of the whole table.
-        order = np.argsort(owners, kind="stable")
         parts = [batches[owner].take(wanted[owners == owner] - starts[owner]) for owner in np.unique(owners)]
-        yield pa.Table.from_batches(parts).take(np.argsort(order))
+        yield pa.Table.from_batches(parts).take(np.argsort(np.argsort(owners, kind="stable"))), some
 
 
-def streamed_tables(dataset: "IterableDataset") -> Iterator[pa.Table]:
+def streamed_tables(dataset: IterableDataset) -> Iterator[tuple[pa.Table, np.ndarray]]:
     """One pass over a stream."""
     undecoded = dataset.decode(False) if dataset.features else dataset
-    return iter(undecoded.with_format("arrow").iter(batch_size=1024))
+    return numbered(undecoded.with_format("arrow").iter(batch_size=1024))
 
 
-def as_rollouts(table: pa.Table, numbers: np.ndarray) -> tuple[pa.Table, CheckedScores]:
-    """A table in any layout as rollout rows. `numbers` are its rows' positions in their dataset."""
-    decoder = RolloutDecoder("The dataset", table.column_names, None, "all")
-    rollouts, malformed = decoder.decode(RecordBatch(table, numbers), numbers)  # type: ignore[arg-type]
+def as_rollouts(table: pa.Table, rows: np.ndarray, columns: ColumnMap | None = None) -> tuple[pa.Table, CheckedScores]:
+    """A table in any layout, at the positions `rows` of its dataset, as rollout rows."""
+    decoder = RolloutDecoder("The dataset", table.column_names, columns, "all")
+    rollouts, malformed = decoder.decode(RecordBatch(table, rows), rows)
     checked = check_scores(rollouts["steps"], rollouts["mc_scores"])
-    raise_malformed(checked.malformed | malformed, numbers, rollouts["id"] if "id" in table.column_names else None)
+    raise_malformed(checked.malformed | malformed, rows)
     return rollouts, checked
 
 
-def check_has_question(dataset: "Dataset") -> None:
+def placed_rows(dataset: Dataset, rows: np.ndarray | None = None) -> Iterator[dict[str, Any]]:
+    """The rollout rows at these positions as dicts, each with its `position`, and its `place` for messages."""
+    for table, positions in tables_at(dataset, rows):
+        for row, position in zip(as_rollouts(table, positions)[0].to_pylist(), positions.tolist(), strict=True):
+            yield row | {"position": position, "place": f"Row {position} of the dataset"}
+
+
+def questions_in(dataset: Dataset) -> list[Question]:
+    """The question of each row of rollouts, of a benchmark, or of anything else with a column for it."""
+    dataset = as_shown(dataset)
+    if holds_rollouts(dataset.column_names, None, questions_only=True):
+        return [(row["question"], row["images"]) for row in placed_rows(dataset)]
+    records = (record for table, _ in tables_at(dataset) for record in table_records(table))
+    with refusals_as_input_errors("read the questions of the dataset"):
+        return [(each.question, each.images) for each in (parse_problem(record, None, True) for record in records)]
+
+
+def check_has_question(dataset: Dataset, columns: ColumnMap | None = None) -> None:
     """Raise if the rows would be written or trained on without their questions. Ranking them needs none."""
-    if RolloutDecoder("The dataset", dataset.column_names, None, "").lacks_question:
+    if RolloutDecoder("The dataset", dataset.column_names, columns, "").lacks_question:
         raise InputError(f"The dataset has no question column; rename one of: {', '.join(dataset.column_names)}.")
 
 
-def rollout_tables(dataset: "Dataset", rows: np.ndarray | None = None) -> Iterator[pa.Table]:
-    """The rows at these positions (by default all), in that order, as rollout rows."""
-    rows = np.arange(len(dataset)) if rows is None else rows
-    return (as_rollouts(table, rows[numbers])[0] for table, numbers in numbered(tables_at(dataset, rows)))
-
-
-def raise_malformed(malformed: dict[int, str], numbers: np.ndarray | None, ids: pa.ChunkedArray | None) -> None:
-    """Raise for the first malformed row of a table, if there is one."""
-    if malformed:
-        row = min(malformed)
-        name = "A row" if numbers is None else f"Row {numbers[row]}"
-        raise InputError(f"{name} of the dataset{'' if ids is None else f' (id {ids[row]})'}: {malformed[row]}")
-
-
-def numbered(tables: Iterable[pa.Table], order: np.ndarray | None = None) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    """Each table with its rows' positions in their dataset. `order` is the second result of `visible_rows`."""
-    if order is not None:
-        first_use = np.zeros(order.max(initial=0) + 1, np.int64)
-        first_use[order[::-1]] = np.arange(len(order))[::-1]
-    start = 0
-    for table in tables:
-        numbers = np.arange(start, start + len(table))
-        yield table, numbers if order is None else first_use[numbers]
-        start += len(table)
+def _unchanged(batch: dict[str, Any]) -> dict[str, Any]:
+    return dict(batch)
 
 
 def _runs(table: pa.Table) -> Iterator[pa.Table]:
@@ -113,5 +113,5 @@ def _runs(table: pa.Table) -> Iterator[pa.Table]:
             held, rows, size = [], 0, 0
         held.append(batch)
         rows, size = rows + len(batch), size + (batch.nbytes if len(batch) < 2048 else 32 << 20)
-    if held:
+    if rows:
         yield pa.Table.from_batches(held)

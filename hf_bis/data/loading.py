@@ -1,38 +1,48 @@
 """`load_rollouts`: any corpus as a `datasets` dataset of rollout rows."""
 
 import warnings
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import msgspec
 import pyarrow as pa
 import xxhash
+from datasets import Dataset, DatasetInfo, IterableDataset
 
-from hf_bis.data.formats.columns import ColumnMap
-from hf_bis.data.recipe import tell_story
-from hf_bis.data.rooting import with_roots
-from hf_bis.data.schema import SCHEMA, features_of
-from hf_bis.data.sources.corpus import Corpus
-from hf_bis.data.sources.finding import Inputs
-from hf_bis.data.sources.rollout_file import FileReport, OnInvalid, RolloutFile
-from hf_bis.images.references import RootSpec
-from hf_bis.io.atomic import StrPath, whole_file, write_json
-from hf_bis.io.processes import running
+from hf_bis.data.cache import cache_folder, described, open_stored, provenance_of, store
+from hf_bis.data.dataset_rows import as_rollouts, as_shown, check_has_question, tables_at
+from hf_bis.data.datasets_api import features_of, stream_of
+from hf_bis.data.formats.columns import ColumnMap, check_mapped_columns
+from hf_bis.data.formats.decoding import RolloutDecoder
+from hf_bis.data.formats.other_columns import KeepColumns, common_types, types_in, with_others
+from hf_bis.data.hashes import Checksum, checksum_of
+from hf_bis.data.schema import SCHEMA
+from hf_bis.data.sources.corpus import Corpus, FileFacts
+from hf_bis.data.sources.finding import Inputs, find_inputs, is_inputs
+from hf_bis.data.sources.image_roots import image_location
+from hf_bis.data.sources.options import OnInvalid, ReadOptions
+from hf_bis.data.sources.records import RecordBatch
+from hf_bis.data.sources.rollout_file import FileReport, RolloutFile, skipped_warning
+from hf_bis.errors import InputError
+from hf_bis.images.columns import Roots, image_parts, written_paths
+from hf_bis.images.references import NOWHERE, RootSpec, distinguishing_depth
+from hf_bis.io.atomic import StrPath, write_json
 from hf_bis.version import __version__
 
-if TYPE_CHECKING:
-    from datasets import Dataset, IterableDataset
 
-Roots = tuple[RootSpec, dict[str, RootSpec]]
+@dataclass(frozen=True)
+class _Converted:
+    """A file's rows in the cache, and the stamp that the file had then."""
 
-# Every later operation pays for each batch of the cached file, so batches are large.
-_BATCH_BYTES = 32 << 20
+    stamp: tuple[int, ...]
+    facts: FileFacts
+    stored: list[str]
+    checksum: Checksum
 
 
 def load_rollouts(
-    path: Inputs,
+    path: Inputs | Dataset,
     config_name: str | None = None,
     *,
     split: str | None = None,
@@ -41,100 +51,111 @@ def load_rollouts(
     streaming: bool = False,
     images: StrPath | None = None,
     columns: ColumnMap | None = None,
+    keep_columns: KeepColumns = False,
     on_invalid: OnInvalid = "error",
     num_proc: int | None = None,
-) -> "Dataset | IterableDataset":
+) -> Dataset | IterableDataset:
     """Load MC-annotated rollouts in any known layout. No image is opened.
 
     Args:
-        path: A Hub id, file, folder, glob, zip file or saved dataset, or a list of them.
+        path: A Hub id, file, folder, glob, zip file or saved dataset, or a list of them; or a `Dataset`.
         config_name: The config of a Hub dataset.
-        split: The split; `train` where the dataset has splits.
+        split: The split; `train` where there are several. `all` is every split, and `a+b` two.
         revision: A branch, tag or commit of a Hub dataset.
         token: A Hub token.
         streaming: Return an `IterableDataset` that reads as it goes and stores nothing.
         images: The folder or zip file that holds the images; by default the corpus's own. No path is opened outside.
         columns: Your names for columns, as in `{"images": "picture"}`. None says that there is no such column.
+        keep_columns: Further columns to keep, or True for all that are not read anyway.
         on_invalid: For a malformed row, raise with its file and line (`error`) or count it (`skip`).
-        num_proc: How many files to read at once; by default one per core on Linux.
+        num_proc: How many processes read; by default one per core on Linux.
 
     Returns:
         Rows of `id`, `source`, `question`, `images`, `steps`, `mc_scores`, `mc_samples` and `answer`.
     """
-    from datasets import DatasetInfo, IterableDataset
-    from datasets.iterable_dataset import ArrowExamplesIterable
-
-    which = {"config_name": config_name, "split": split, "revision": revision, "token": token, "streaming": streaming}
-    corpus = Corpus(path, images=images, columns=columns, on_invalid=on_invalid, num_proc=num_proc, **which)
-    shards = [(each, corpus.roots(each.file)) for each in corpus.files]
-    if streaming:
-        info = tell_story(DatasetInfo(features=features_of(SCHEMA)), corpus.origin(None))
-        return IterableDataset(ArrowExamplesIterable(_stream, {"shards": shards}), info=info)
-    stamps = corpus.stamps()
-    keys = [repr((__version__, file, roots, stamps[file.file.location])) for file, roots in shards]
-    paths = [cache_path(key) for key in keys]
-    tasks = [partial(_cache, *shard, target) for shard, target in zip(shards, paths, strict=True)]
-    fresh = [task for task, target in zip(tasks, paths, strict=True) if not _is_cached(target)]
-    with running(fresh, corpus.num_proc, "Reading rollouts") as finished:
-        list(finished)
-    reports = [msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=FileReport) for path in paths]
-    return open_cached(paths, corpus.origin(reports))
+    which = (config_name, split, revision, token, streaming)
+    return open_rollouts(path, ReadOptions(*which, images, columns, keep_columns, on_invalid, num_proc))
 
 
-def cache_path(key: str) -> Path:
-    """Where the Arrow file that `key` describes is kept."""
-    from datasets import config
-
-    return Path(config.HF_DATASETS_CACHE, "hf_bis", f"{xxhash.xxh3_128_hexdigest(key.encode())}.arrow")
-
-
-def write_arrow(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    """Write tables as an Arrow stream that `datasets` can map into memory."""
-    with whole_file(path) as partial_path, pa.ipc.new_stream(str(partial_path), schema) as writer:
-        for table in regroup(tables, _BATCH_BYTES):
-            writer.write_table(table.combine_chunks())
-
-
-def regroup(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
-    """Join consecutive tables until each holds at least `size` bytes."""
-    held: list[pa.Table] = []
-    held_bytes = 0
-    for table in tables:
-        held.append(table)
-        held_bytes += table.nbytes
-        if held_bytes >= size:
-            yield pa.concat_tables(held)
-            held, held_bytes = [], 0
-    if held:
-        yield pa.concat_tables(held)
+def open_rollouts(path: Inputs | Dataset, options: ReadOptions) -> Dataset | IterableDataset:
+    """`load_rollouts`, with its options in one object."""
+    if isinstance(path, Dataset):
+        return _from_dataset(as_shown(path), options)
+    if not is_inputs(path):
+        advice = ' Pick one split, as in rollouts["train"].' if isinstance(path, dict) else ""
+        raise InputError(f"Expected a path, a Hub id or a Dataset; got {type(path).__name__}.{advice}")
+    corpus = Corpus(find_inputs(path, options), options)
+    files = corpus.dataset_files
+    if options.streaming:
+        found = any(each.roots.default != NOWHERE or each.roots.by_source for each in files)
+        features = features_of(pa.schema([*SCHEMA, *files[0].others]), has_pictures=found)
+        return stream_of(_streamed, files, described(DatasetInfo(features=features), corpus.provenance()))
+    stamps = [corpus.stamps[each.file.location] for each in files]
+    converted = list(map(_recall, files, stamps))
+    stale = [number for number, each in enumerate(converted) if each is None]
+    for number, done in zip(stale, corpus.read([files[at] for at in stale], _convert, "Reading rollouts"), strict=True):
+        names, checksums = zip(*(result for *_, result in done.spans), strict=True)
+        converted[number] = _Converted(stamps[number], done.facts, [*filter(None, names)], sum(checksums, Checksum()))
+        write_json(_index(files[number]), converted[number])
+    whole = list(filter(None, converted))
+    provenance = corpus.provenance([each.facts for each in whole], (each.checksum for each in whole))
+    return open_stored((cache_folder() / name for each in whole for name in each.stored), provenance)
 
 
-def open_cached(paths: list[Path], story: dict[str, Any]) -> "Dataset":
-    """The Arrow files that `write_arrow` wrote, as one dataset."""
-    from datasets import Dataset, DatasetInfo
-    from datasets.table import MemoryMappedTable, concat_tables
-
-    table = concat_tables([MemoryMappedTable.from_file(str(path)) for path in paths])
-    info = tell_story(DatasetInfo(features=features_of(table.schema)), story)
-    return Dataset(table, info=info, fingerprint=xxhash.xxh3_64_hexdigest(repr(paths).encode()))
+def _index(each: RolloutFile) -> Path:
+    key = repr((__version__, replace(each, options=replace(each.options, num_proc=None))))
+    return cache_folder() / f"{xxhash.xxh3_128_hexdigest(key.encode(errors='replace'))}.converted.json"
 
 
-def _is_cached(path: Path) -> bool:
-    return path.is_file() and path.with_suffix(".json").is_file()
+def _recall(file: RolloutFile, stamp: tuple[int, ...]) -> _Converted | None:
+    known = msgspec.json.decode(_index(file).read_bytes(), type=_Converted) if _index(file).is_file() else None
+    return (
+        known
+        if known and known.stamp == stamp and all((cache_folder() / each).is_file() for each in known.stored)
+        else None
+    )
 
 
-def _cache(file: RolloutFile, roots: Roots, path: Path) -> None:
+def _convert(file: RolloutFile, report: FileReport) -> tuple[str | None, Checksum]:
+    checksums = [Checksum()]
+
+    def tables() -> Iterator[pa.Table]:
+        for table, checked in file.read(report):
+            checksums.append(checksum_of(table, checked))
+            yield table
+
+    stored = store(tables())
+    return stored.name if stored else None, sum(checksums, Checksum())
+
+
+def _streamed(file: RolloutFile) -> Iterator[pa.Table]:
     report = FileReport()
-    write_arrow(path, SCHEMA, (with_roots(table, *roots) for table, _ in file.read(report)))
-    write_json(path.with_suffix(".json"), report)
+    yield from (table for table, _ in file.read(report))
+    if report.skipped:
+        warnings.warn(skipped_warning(len(report.skipped), report.first_skipped), stacklevel=2)
 
 
-def _stream(shards: list[tuple[RolloutFile, Roots]]) -> Iterator[tuple[str, pa.Table]]:
-    # `datasets` finds the images to embed on a push by the features in each table's own schema.
-    metadata = features_of(SCHEMA).arrow_schema.metadata
-    for file, roots in shards:
-        report = FileReport()
-        for table, _ in file.read(report):
-            yield f"{file.file.name}:{report.rows}", with_roots(table, *roots).replace_schema_metadata(metadata)
-        if report.skipped:
-            warnings.warn(report.describe_skipped(len(report.skipped)), stacklevel=2)
+def _from_dataset(dataset: Dataset, options: ReadOptions) -> Dataset:
+    columns, keep = options.columns, options.keep_columns
+    if replace(options, images=None, columns=None, keep_columns=False) != ReadOptions():
+        raise InputError("Of the options of load_rollouts, a Dataset takes images, columns and keep_columns.")
+    if not len(dataset):
+        raise InputError("The dataset holds no rollouts.")
+    check_mapped_columns(columns, dataset.column_names, "The dataset")
+    check_has_question(dataset, columns)
+    names = RolloutDecoder("The dataset", dataset.column_names, columns, "").names
+    others = common_types(
+        types_in(RecordBatch(dataset.data.table, ()), keep, names) if keep else [], keep, "The dataset"
+    )
+
+    def rollouts() -> Iterator[pa.Table]:
+        for table, rows in tables_at(dataset):
+            yield with_others(as_rollouts(table, rows, columns)[0], RecordBatch(table, rows), others)
+
+    tables = rollouts()
+    if options.images is not None:
+        paths = {path for table in rollouts() for path in written_paths(image_parts(table)[1]).drop_null().to_pylist()}
+        tables = map(
+            Roots(RootSpec(image_location(options.images), distinguishing_depth(paths)), given=True).apply, tables
+        )
+    return open_stored([store(tables)], provenance_of(dataset))

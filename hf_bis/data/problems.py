@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
+import msgspec
 from PIL import Image
 
 from hf_bis.data.steps import Candidate, split_steps
@@ -63,6 +64,32 @@ class Problem:
     def name(self) -> str:
         """What messages call it."""
         return self.place or (f"Problem {self.id}" if self.id else f"The question {self.question[:40]!r}")
+
+    def checked(self) -> "Problem":
+        """The problem with `correct` as flags, if all that it says about its candidates fits them.
+
+        Raises:
+            ValueError: With the cause, for the caller to add the place.
+        """
+        if not self.candidates:
+            raise ValueError("the problem has no candidates.")
+        for steps, labels in zip(self.steps, self.step_labels or (), strict=False):
+            fits = isinstance(labels, list) and len(labels) == len(steps)
+            if not fits or any(label is False or label not in (1, 0, -1) for label in labels):
+                raise ValueError(f"{len(steps)} steps need as many labels of 1, 0 or -1; found {labels!r:.60}.")
+        if any(flag not in (0, 1) for flag in self.correct or ()):
+            raise ValueError(f"candidates' labels are 1 or 0; found {self.correct!r:.60}.")
+        lists = {"labels": self.correct, "lists of step labels": self.step_labels, "lists of scores": self.step_scores}
+        for name, values in lists.items():
+            if values is not None and len(values) != len(self.candidates):
+                raise ValueError(f"{len(self.candidates)} candidates but {len(values)} {name}.")
+        if any(score < 0 or score > 1 for each in self.step_scores or () for score in each):
+            raise ValueError("a saved step score is not between 0 and 1.")
+        try:
+            msgspec.json.encode([self.question, self.steps])
+        except UnicodeEncodeError:
+            raise ValueError("the text holds half of a surrogate pair, which is not Unicode.") from None
+        return replace(self, correct=self.correct and list(map(bool, self.correct)))
 
     @contextmanager
     def named_errors(self) -> Iterator[None]:

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_bis.data.schema import Column, list_lengths, list_offsets
 from hf_bis.data.steps import MAX_STEPS
+from hf_bis.errors import InputError
+from hf_bis.io.arrow import Column, list_lengths, list_offsets
 
-# A row's code is its reason's position here.
-REASONS = ("usable", "no steps", "blank step", "missing score")
-USABLE, _NO_STEPS, _BLANK_STEP, _MISSING_SCORE = range(len(REASONS))
+# A row's code is its reason's position here. A selection gives the last two.
+REASONS = ("usable", "no steps", "blank step", "missing score", "excluded", "duplicate")
+USABLE, _NO_STEPS, _BLANK_STEP, _MISSING_SCORE, EXCLUDED, DUPLICATE = range(len(REASONS))
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class CheckedScores:
 
 
 def check_scores(steps: Column | None, scores: Column) -> CheckedScores:
-    """Check a list column of scores, and the list column of step texts if there is one."""
+    """Check a list column of float64 scores, and the list column of step texts if there is one."""
     lengths, flat = list_lengths(scores), pc.list_flatten(scores)
-    values = np.asarray(flat if flat.type == pa.float64() else flat.cast(pa.float64()))
+    values = np.asarray(flat)
     step_counts = lengths if steps is None else list_lengths(steps)
     reasons = np.zeros(len(lengths), dtype=np.int8)
     malformed: dict[int, str] = {}
@@ -51,7 +51,6 @@ def check_scores(steps: Column | None, scores: Column) -> CheckedScores:
             malformed.setdefault(row, f"a step's score is {found}; MC scores lie between 0 and 1.{advice}")
     if steps is not None and step_counts.any():
         texts = pc.list_flatten(steps)
-        texts = texts.cast("string") if pa.types.is_null(texts.type) else texts
         texts = texts.fill_null("") if texts.null_count else texts
         blank = np.asarray(pc.utf8_is_space(texts)) | (np.asarray(pc.binary_length(texts)) == 0)
         reasons[_rows_of(blank, step_counts)] = _BLANK_STEP
@@ -62,6 +61,15 @@ def check_scores(steps: Column | None, scores: Column) -> CheckedScores:
     for row in np.flatnonzero(step_counts > MAX_STEPS).tolist():
         malformed[row] = f"{step_counts[row]:,} steps, past the limit of {MAX_STEPS:,}."
     return CheckedScores(lengths, values, reasons, malformed)
+
+
+def raise_malformed(malformed: dict[int, str], positions: np.ndarray | None) -> None:
+    """Raise for the first malformed row of a table, whose rows are at `positions` in their dataset."""
+    if malformed:
+        row = min(malformed)
+        raise InputError(
+            f"{'A row' if positions is None else f'Row {positions[row]}'} of the dataset: {malformed[row]}"
+        )
 
 
 def count_reasons(reasons: np.ndarray) -> dict[str, int]:

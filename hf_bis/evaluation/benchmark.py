@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from hf_bis.curation.splitting import held_out_rows
 from hf_bis.data.problems import Problem
+from hf_bis.data.questions import shared_keys
 from hf_bis.errors import InputError
 from hf_bis.evaluation.intervals import RESAMPLES, Estimate, bootstrap_weights, percentile_estimate
 from hf_bis.evaluation.step_metrics import LabelledSteps, StepMetrics
@@ -131,7 +132,12 @@ def check_comparable(first: Sequence[Problem], second: Sequence[Problem]) -> Non
 
 
 def question_keys(problems: Sequence[Problem]) -> np.ndarray:
-    """A 64-bit hash of each problem's question and images."""
+    """A 64-bit key that problems with the same question share."""
+    return shared_keys(prompt_keys(problems), [(each.question, each.images) for each in problems])
+
+
+def prompt_keys(problems: Sequence[Problem]) -> np.ndarray:
+    """A 64-bit hash of each problem's question and images, as they are written."""
     texts = ("\0".join([each.question, *map(image_key, each.images)]) for each in problems)
     return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in texts], np.uint64)
 

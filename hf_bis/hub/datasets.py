@@ -3,178 +3,134 @@
 import re
 import tempfile
 from collections.abc import Callable, Iterable
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
+import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
+from datasets import Dataset
 from huggingface_hub import CommitInfo
+from msgspec.structs import replace
 
-from hf_bis.data.dataset_rows import tables_at
-from hf_bis.data.formats.columns import IMAGE_EXTENSION
-from hf_bis.data.recipe import public_recipe, story_of
-from hf_bis.data.schema import IMAGE
-from hf_bis.data.sources.splits import RECIPE_SUFFIX, choose_files, is_data_file, split_card
+from hf_bis.curation.dataset_pools import DatasetPool
+from hf_bis.curation.summary import Summary
+from hf_bis.data.cache import provenance_of
+from hf_bis.data.dataset_rows import as_shown, tables_at
+from hf_bis.data.datasets_api import convert_file_size_to_int
+from hf_bis.data.provenance import RECIPE_SUFFIX, Input, Provenance, Recipe, Written, public
+from hf_bis.data.sources.files import local_file
+from hf_bis.data.sources.image_roots import LIGHT_ENDING
 from hf_bis.errors import InputError
+from hf_bis.hub.card import declare_split, settle_licence
 from hf_bis.hub.shards import write_shards
-from hf_bis.images.references import ABSOLUTE_PATH
+from hf_bis.images.columns import IMAGE
+from hf_bis.io.card_header import split_card
 from hf_bis.io.cards import join_card, render_section, with_section
 from hf_bis.io.repo import Repo
 
-if TYPE_CHECKING:
-    from datasets import Dataset
-
-_LIGHT = "-light.parquet"
-_LICENCE_KEYS = ("license", "license_name", "license_link")
-
 
 def push_dataset(
-    dataset: "Dataset",
+    dataset: Dataset,
     repo_id: str,
     config_name: str = "default",
     *,
     origin: dict[str, Any] | None = None,
-    **options: Any,
+    split: str = "train",
+    embed_images: bool = True,
+    max_shard_size: int | str = "500MB",
+    private: bool | None = None,
+    token: str | bool | None = None,
+    revision: str | None = None,
 ) -> CommitInfo:
-    """Publish any dataset the way `Selection.push_to_hub` does, without a selection's recipe and figures.
+    """Publish any dataset as `Selection.push_to_hub` does, with its options, but without a recipe and figures.
 
     Args:
         dataset: The rows. If it has `images`, they are a list of images per row, as `load_rollouts` gives them.
         repo_id: The dataset repo.
         config_name: The config to add or replace.
         origin: The `repo_id`, `revision` and `license` of the source, if `load_rollouts` did not record them.
-        **options: As for `Selection.push_to_hub`.
     """
-    from datasets import Dataset
-    from datasets.features.features import require_storage_embed
-
     if not isinstance(dataset, Dataset) or not len(dataset):
         raise InputError("push_dataset takes a Dataset with rows. Push a DatasetDict one split at a time, with split=.")
-    for name, feature in dataset.features.items():
-        is_image_list = name == "images" and dataset.data.schema.field(name).type == pa.list_(IMAGE)
-        if not is_image_list and (
-            name == "images" or require_storage_embed(feature) or _holds_paths(dataset.data[name])
-        ):
-            raise InputError(
-                f"The column {name!r} would upload local paths. Load the rows with load_rollouts, or put the images "
-                'in a column "images" of type List(Image()).'
-            )
-    inputs = [origin] if origin else public_recipe(story_of(dataset)).get("inputs", [])
-    tables = partial(tables_at, dataset, np.arange(len(dataset)))
-    return push_tables(tables, repo_id, config_name, dict, {"inputs": inputs, "rows": len(dataset)}, **options)
-
-
-def _holds_paths(column: pa.ChunkedArray) -> bool:
-    values = pc.list_flatten(column, recursive=True) if pa.types.is_list(column.type) else column
-    is_text = values.type in (pa.string(), pa.large_string())
-    pattern = f"{ABSOLUTE_PATH}.*{IMAGE_EXTENSION}$"
-    return is_text and bool(pc.any(pc.match_substring_regex(values, pattern, ignore_case=True)).as_py())
-
-
-def push_tables(
-    tables: Callable[[], Iterable[pa.Table]],
-    repo_id: str,
-    config_name: str,
-    extra_files: Callable[[], dict[str, bytes]],
-    facts: dict[str, Any],
-    *,
-    split: str = "train",
-    embed_images: bool = True,
-    max_shard_size: int | str = "500MB",
-    **repo_options: Any,
-) -> CommitInfo:
-    """Check and stage everything on disk, and only then create the repo and commit.
-
-    Args:
-        tables: Yields the rows, each time that it is called.
-        repo_id: The dataset repo.
-        config_name: The config.
-        extra_files: Makes the files to store beside the shards, by the ending of their names.
-        facts: What the card's section says: `inputs`, `rows`, and for a selection `recipe` and `summary`.
-        split: The split to replace. The config's others stay.
-        embed_images: Whether rows hold their images, or only their paths.
-        max_shard_size: About how large a Parquet file may grow.
-        **repo_options: `private`, `token` and `revision`.
-    """
-    from datasets.utils.py_utils import convert_file_size_to_int
-
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", config_name, re.ASCII) or config_name == "data":
-        raise InputError(f"The config name {config_name!r} must be letters, digits, '.', '-' and '_', and not 'data'.")
-    if not re.fullmatch(r"\w+", split, re.ASCII) or split == "all":
-        raise InputError(f"The split name {split!r} must be letters, digits and '_', and not 'all'.")
-    repo, stem = Repo(repo_id, "dataset", **repo_options), f"{config_name}/{split}"
-    section = render_section(
-        "hub/templates/dataset.md",
-        **{"recipe": None, "summary": None} | facts,
-        repo_id=repo.id,
-        config=config_name,
-        split=split,
-        embedded=embed_images,
-    )
-
-    def update_card(card: str, present: list[str]) -> str:
-        own = (name for name in present if re.fullmatch(rf"{re.escape(config_name)}/\w+-.*\.parquet", name))
-        if any(name.endswith(_LIGHT) == embed_images for name in own if not name.startswith(f"{stem}-")):
-            raise InputError(f"The splits of {config_name} must all embed their images, or all leave them out.")
-        header, body = split_card(card)
-        _declare(header, config_name, split, present)
-        licences = [{key: each[key] for key in _LICENCE_KEYS if key in each} for each in facts["inputs"]]
-        if "license" not in header and licences and all(each == licences[0] for each in licences):
-            header |= licences[0]
-        return join_card(header, with_section(body, stem, section), ["hf_bis", "process-reward-model"])
-
-    with tempfile.TemporaryDirectory() as folder:
-        limit = convert_file_size_to_int(max_shard_size)
-        shards = write_shards(tables, Path(folder), embed_images=embed_images, max_shard_bytes=limit)
-        files: dict[str, Path | bytes] = {stem + suffix: content for suffix, content in extra_files().items()}
-        ending = ".parquet" if embed_images else _LIGHT
-        files |= {f"{stem}-{number:05d}-of-{len(shards):05d}{ending}": path for number, path in enumerate(shards)}
-        replaced = (f"{stem}-", stem + RECIPE_SUFFIX, f"{stem}.png")
-        return repo.commit(files, update_card, lambda name: name.startswith(replaced), f"Upload {stem}")
-
-
-def _declare(header: dict[str, Any], config_name: str, split: str, present: list[str]) -> None:
-    """Add the split to the card's `configs`, keeping whatever else the repo serves."""
-    configs = header["configs"] = header.get("configs") or []
-    data_files = list(filter(is_data_file, present))
-    if data_files and not any(name.endswith(".parquet") for name in data_files):
+    upload, dataset = Upload(config_name, split, embed_images, max_shard_size), as_shown(dataset)
+    if "images" in dataset.features and dataset.data.schema.field("images").type != pa.list_(IMAGE):
         raise InputError(
-            f"The repo serves {data_files[0]}, and `load_dataset` reads only one file format per repo, so nothing was "
-            "uploaded. Push to another repo."
+            "The column 'images' would upload local paths. Use load_rollouts, or cast it to List(Image())."
         )
-    if not configs and data_files:
-        # Once a card lists configs, files that loaded by their names alone are served only if they are listed too.
-        configs.append(
-            {
-                "config_name": "default",
-                "data_files": _existing_splits([name for name in data_files if name.endswith(".parquet")]),
+    provenance = Provenance([msgspec.convert(origin, Input)]) if origin else provenance_of(dataset)
+    if provenance.inputs and not origin:
+        provenance = replace(provenance, changed=True)
+        with suppress(InputError):
+            provenance = DatasetPool(dataset).provenance
+    repo = Repo(repo_id, "dataset", private=private, token=token, revision=revision)
+    return upload.push(repo, lambda: (table for table, _ in tables_at(dataset)), dataset.features, provenance)
+
+
+@dataclass(frozen=True)
+class Upload:
+    """Where in a repo rows go, and in what form. See `Selection.push_to_hub`."""
+
+    config: str
+    split: str
+    embed_images: bool
+    max_shard_size: int | str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", self.config, re.ASCII) or self.config == "data":
+            raise InputError(
+                f"The config name {self.config!r} must be letters, digits, '.', '-' and '_', and not 'data'."
+            )
+        if not re.fullmatch(r"\w+", self.split, re.ASCII) or self.split == "all":
+            raise InputError(f"The split name {self.split!r} must be letters, digits and '_', and not 'all'.")
+
+    def push(
+        self,
+        repo: Repo,
+        tables: Callable[[], Iterable[pa.Table]],
+        features: dict[str, Any],
+        origin: Recipe | Provenance,
+        summary: Summary | None = None,
+        figure: bytes = b"",
+    ) -> CommitInfo:
+        """Check and stage everything on disk, and only then create the repo and commit.
+
+        Args:
+            repo: The dataset repo.
+            tables: Yields the rows, each time that it is called.
+            features: What `datasets` knows of their columns.
+            origin: Where they came from. A selection's recipe comes with its `summary` and `figure`.
+        """
+        stem, origin = f"{self.config}/{self.split}", public(origin)  # type: ignore[type-var]
+        with tempfile.TemporaryDirectory() as folder:
+            limit, ending = (
+                convert_file_size_to_int(self.max_shard_size),
+                ".parquet" if self.embed_images else LIGHT_ENDING,
+            )
+            shards, rows = write_shards(tables, features, Path(folder), embed_images=self.embed_images, max_bytes=limit)
+            files: dict[str, Path | bytes] = {
+                f"{stem}-{number:05d}-of-{len(shards):05d}{ending}": path for number, path in enumerate(shards)
             }
-        )
-    config = next((each for each in configs if each.get("config_name", "default") == config_name), None)
-    if config is None:
-        config = {"config_name": config_name, **({"default": True} if not configs else {})}
-        configs.append(config)
-    entries = config.get("data_files")
-    others = [each for each in entries if isinstance(each, dict)] if isinstance(entries, list) else []
-    config.pop("data_dir", None)
-    config["data_files"] = [
-        *(each for each in others if each.get("split") != split),
-        {"split": split, "path": f"{config_name}/{split}-*"},
-    ]
-    # Sizes and features that another tool recorded would now fail `load_dataset`'s verification.
-    infos = header.pop("dataset_info", [])
-    infos = [infos] if isinstance(infos, dict) else infos
-    if kept := [each for each in infos if each.get("config_name", "default") != config_name]:
-        header["dataset_info"] = kept
+            if isinstance(origin, Recipe):
+                written = Written(embed_images=self.embed_images, files=[local_file(each).digest() for each in shards])
+                stored = msgspec.json.format(msgspec.json.encode(replace(origin, output=written)))
+                files |= {stem + RECIPE_SUFFIX: stored, f"{stem}.png": figure}
+            values = {"origin": msgspec.to_builtins(origin), "summary": summary, "rows": rows, "repo_id": repo.id}
+            section = render_section("hub/templates/dataset.md", **values, **vars(self))
 
+            def update_card(card: str, present: list[str]) -> str:
+                self._check_splits_agree(present)
+                header, before = split_card(card)
+                body = with_section(before, stem, section)
+                declare_split(header, self.config, self.split, present)
+                settle_licence(header, before, body, origin.inputs)
+                return join_card(header, body, ["hf_bis", "process-reward-model"])
 
-def _existing_splits(present: list[str]) -> list[dict[str, Any]]:
-    splits = []
-    for split in ("train", "validation", "test"):
-        try:
-            splits.append({"split": split, "path": choose_files("", present, "", None, split)[0]})
-        except InputError:
-            continue
-    return splits
+            replaced = (f"{stem}-", stem + RECIPE_SUFFIX, f"{stem}.png")
+            return repo.commit(files, update_card, lambda name: name.startswith(replaced), f"Upload {stem}")
+
+    def _check_splits_agree(self, present: list[str]) -> None:
+        others = rf"{re.escape(self.config)}/(?!{self.split}-)\w+-.*\.parquet"
+        if any(name.endswith(LIGHT_ENDING) == self.embed_images for name in present if re.fullmatch(others, name)):
+            raise InputError(f"The splits of {self.config} must all embed their images, or all leave them out.")

@@ -1,10 +1,8 @@
 """Writes rows as Parquet shards that hold their images, or only name them, and no local path."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,67 +10,51 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
-from hf_bis.data.formats.writers import ROW_GROUP_BYTES, write_parquet
-from hf_bis.data.schema import IMAGE, features_of
+from hf_bis.data.datasets_api import require_storage_embed
+from hf_bis.data.formats.writers import write_parquet
 from hf_bis.errors import InputError
-from hf_bis.images.pictures import check_image, image_key, read_image_bytes
+from hf_bis.hub.local_paths import check_no_local_paths
+from hf_bis.images.embedding import embedded
+from hf_bis.images.pictures import image_key
 from hf_bis.images.references import ABSOLUTE_PATH, distinguishing_depth, path_parts, split_reference
-from hf_bis.images.roots import open_root
+from hf_bis.images.roots import find_image
+from hf_bis.io.arrow import with_column
 
 
 def write_shards(
-    tables: Callable[[], Iterable[pa.Table]], folder: Path, *, embed_images: bool, max_shard_bytes: int
-) -> list[Path]:
-    """Write all rows into `folder`, holding about one row group in memory. Each embedded image is checked."""
-    prepared = _embedded(tables()) if embed_images else _named(tables)
+    tables: Callable[[], Iterable[pa.Table]],
+    features: dict[str, Any],
+    folder: Path,
+    *,
+    embed_images: bool,
+    max_bytes: int,
+) -> tuple[list[Path], int]:
+    """Check all rows and write them into `folder`, with about one row group in memory. Also returns their number."""
+    prepared = embedded(tables()) if embed_images else _named(tables)
     paths: list[Path] = []
+    rows = 0
     with tqdm(desc="Preparing shards", unit=" rows", delay=2, leave=False) as bar:
 
         def one_shard(first: pa.Table) -> Iterator[pa.Table]:
+            nonlocal rows
             size = 0
             for table in chain([first], prepared):
+                check_no_local_paths(table)
                 yield table
                 bar.update(len(table))
-                if (size := size + table.nbytes) >= max_shard_bytes:
+                rows += len(table)
+                if (size := size + table.nbytes) >= max_bytes:
                     return
 
         for first in prepared:
-            features = features_of(first.schema, decode_images=True)
-            paths.append(folder / f"{len(paths)}.parquet")
-            write_parquet(
-                paths[-1], one_shard(first), {"huggingface": json.dumps({"info": {"features": features.to_dict()}})}
-            )
-    return paths
-
-
-def _embedded(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    @lru_cache(maxsize=8)
-    def content(path: str | None, data: bytes | None) -> bytes:
-        data = read_image_bytes({"path": path, "bytes": data})
-        check_image(data, split_reference(path or "(embedded)")[1])
-        return data
-
-    for table in tables:
-        if "images" not in table.column_names:
-            yield table
-            continue
-        start, size = 0, 0
-        rows: list[list[dict[str, Any]]] = []
-        for index, images in enumerate(table["images"]):
-            try:
-                rows.append(
-                    [
-                        {"bytes": content(image["path"], image["bytes"]), "path": _file_name(image["path"])}
-                        for image in images.as_py() or ()
-                    ]
+            if media := [n for n in first.column_names if n != "images" and require_storage_embed(features.get(n))]:
+                raise InputError(
+                    f"The column {media[0]!r} would upload local paths, or unchecked pictures. Remove it, or "
+                    'put its pictures in a column "images" of type List(Image()).'
                 )
-            except InputError as error:
-                name = f"Rollout {table['id'][index]}" if "id" in table.column_names else "A row"
-                raise type(error)(f"{name}: {error} Nothing was pushed.") from error
-            size += sum(len(image["bytes"]) for image in rows[-1])
-            if size >= ROW_GROUP_BYTES // 4 or index == len(table) - 1:
-                yield _with_images(table.slice(start, len(rows)), pa.array(rows, pa.list_(IMAGE)))
-                start, size, rows = index + 1, 0, []
+            paths.append(folder / f"{len(paths)}.parquet")
+            write_parquet(paths[-1], one_shard(first), features)
+    return paths, rows
 
 
 def _named(tables: Callable[[], Iterable[pa.Table]]) -> Iterator[pa.Table]:
@@ -94,15 +76,7 @@ def _named(tables: Callable[[], Iterable[pa.Table]]) -> Iterator[pa.Table]:
 
     for table in tables():
         rows = [list(map(name_of, row)) for row in images_of(table)]
-        yield _with_images(table, pa.array(rows, pa.list_(pa.string()))) if rows else table
-
-
-def _with_images(table: pa.Table, images: pa.Array) -> pa.Table:
-    return table.set_column(table.column_names.index("images"), "images", images)
-
-
-def _file_name(path: str | None) -> str | None:
-    return path_parts(path)[-1] if path else None
+        yield with_column(table, "images", pa.array(rows, pa.list_(pa.string()))) if rows else table
 
 
 def _public_name(path: str, depth: int) -> str:
@@ -112,5 +86,5 @@ def _public_name(path: str, depth: int) -> str:
         return written
     if root:
         with suppress(InputError):
-            return open_root(root).find(written)[1]
+            return find_image(root, written, few=True)[1]
     return "/".join(path_parts(written)[-max(root.depth if root else 1, depth) :])

@@ -12,7 +12,8 @@ from PIL import Image, ImageOps, ImageStat
 
 from hf_bis.errors import InputError, MissingFileError
 from hf_bis.images.references import split_reference
-from hf_bis.images.roots import open_root
+from hf_bis.images.roots import find_image
+from hf_bis.images.stores import Store, size_and_crc
 
 ImageInput = Image.Image | str | os.PathLike[str] | Mapping[str, Any]
 
@@ -34,23 +35,40 @@ def image_key(image: ImageInput) -> str:
     return image_name(image)
 
 
-def read_image_bytes(image: ImageInput) -> bytes:
-    """The stored bytes of an image, undecoded. A PIL image is encoded as PNG."""
+def read_image_bytes(image: ImageInput, *, few: bool = False) -> bytes:
+    """The stored bytes of an image, undecoded. A PIL image is encoded as PNG. `few` is `ImageRoot`'s."""
     if isinstance(image, Image.Image):
         buffer = io.BytesIO()
         _to_rgb(image).save(buffer, "PNG")
         return buffer.getvalue()
     if isinstance(image, Mapping) and image.get("bytes") is not None:
         return image["bytes"]
+    store, name = locate(image, few=few)
+    return store.read(name) if store else Path(name).read_bytes()
+
+
+def locate(image: ImageInput, *, few: bool = False) -> tuple[Store | None, str]:
+    """The store and the name of an image's file, which is not opened. An ordinary path has no store."""
     path = image.get("path") if isinstance(image, Mapping) else image
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"An image is a PIL image or a path; got {type(path).__name__}.")
     root, written = split_reference(os.fspath(path))
     if root:
-        return open_root(root).read(written)
+        return find_image(root, written, few=few)
     if not Path(written).is_file():
         raise MissingFileError(f"Image {written} does not exist.")
-    return Path(written).read_bytes()
+    return None, written
+
+
+def fingerprint(image: ImageInput) -> tuple[int, int] | None:
+    """Numbers that are equal for copies of a picture's file, however they are held. None if it cannot be found."""
+    image = getattr(image, "filename", None) or image
+    try:
+        held = isinstance(image, Image.Image) or (isinstance(image, Mapping) and image.get("bytes") is not None)
+        store, name = (None, "") if held else locate(image, few=True)
+        return store.fingerprint(name) if store else size_and_crc(read_image_bytes(image))
+    except InputError:
+        return None
 
 
 def open_image(data: bytes, name: str) -> Image.Image:

@@ -1,12 +1,14 @@
 """How a loaded row points at an image that it has not opened.
 
-A reference is `hfbis://<root>/<path as the data file wrote it>`. Only `image_roots` turns one into bytes, so
+A reference is `hfbis://<root>/<path as the data file wrote it>`. Only `roots` turns one into bytes, so
 whoever opens it, `datasets` included, stays inside the root.
 """
 
 import re
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
+
+from hf_bis.io.hub_files import HUB_PREFIX
 
 PROTOCOL = "hfbis"
 # Stands for the first slash of an absolute path, because `datasets` folds two slashes into one.
@@ -27,6 +29,11 @@ class RootSpec:
     depth: int = 0
 
     @property
+    def is_local(self) -> bool:
+        """Whether it is a folder or a zip file."""
+        return bool(self.location) and not self.location.startswith(HUB_PREFIX)
+
+    @property
     def prefix(self) -> str:
         """What stands before the written path in a reference."""
         return f"{PROTOCOL}://{self.depth}+{quote(self.location, safe='')}/"
@@ -36,17 +43,19 @@ class RootSpec:
         return self.prefix + re.sub("^/", LEADING_SLASH, written)
 
 
-# Stands for the root of rows that were merged from corpora with different roots.
-SEVERAL_ROOTS = RootSpec("")
+# The root of rows whose pictures could be anywhere, so that a file of the same name may be another picture.
+NOWHERE = RootSpec("")
 
 
 def split_reference(path: str) -> tuple[RootSpec | None, str]:
     """The root and the written path of a reference. An ordinary path has no root."""
     if not path.startswith(f"{PROTOCOL}://"):
         return None, path
-    _, _, root, written = path.split("/", 3)
+    root, _, written = path.removeprefix(f"{PROTOCOL}://").partition("/")
     depth, _, location = root.partition("+")
-    return RootSpec(unquote(location), int(depth)), re.sub(f"^{LEADING_SLASH}", "/", written)
+    return RootSpec(unquote(location), int(depth) if depth.isdecimal() else 0), re.sub(
+        f"^{LEADING_SLASH}", "/", written
+    )
 
 
 def path_parts(written: str) -> tuple[str, ...]:

@@ -48,3 +48,12 @@ def write_text(path: StrPath, text: str) -> None:
 def write_json(path: StrPath, value: object) -> None:
     """Write indented JSON. Dataclasses become objects, and NaN and infinities become null."""
     write_text(path, msgspec.json.format(msgspec.json.encode(value)).decode() + "\n")
+
+
+def check_version(path: StrPath, found: object, latest: int) -> None:
+    """Raise unless this release reads a stored file's format version."""
+    if found not in range(1, latest + 1):
+        raise InputError(
+            f"{path} has format version {found}, and this release of hf_bis reads versions up to {latest}. "
+            "Upgrade hf_bis."
+        )

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_bis.io.text_table import printable
+from hf_bis.errors import printable
 from hf_bis.version import __version__
 
 # An underscore inside a word is the one piece of markup that Markdown leaves alone.

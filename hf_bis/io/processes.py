@@ -1,4 +1,4 @@
-"""Runs one task per file on several processes."""
+"""Runs tasks on several processes."""
 
 import gc
 import multiprocessing
@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
@@ -26,17 +26,17 @@ def default_num_proc(total_bytes: int) -> int:
 
 
 @contextmanager
-def running(tasks: Sequence[Callable[[], Result]], num_proc: int, description: str) -> Iterator[Iterator[Result]]:
+def running(tasks: Iterable[Callable[[], Result]], num_proc: int, description: str) -> Iterator[Iterator[Result]]:
     """Give the tasks' results in order, with a progress bar after two seconds. No task outlives the block."""
     with ExitStack() as stack:
-        results = (task() for task in tasks)
-        if min(num_proc, len(tasks)) > 1:
+        results, total = (task() for task in tasks), None
+        if num_proc > 1:
             context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-            pool = ProcessPoolExecutor(min(num_proc, len(tasks)), mp_context=context, initializer=_start_worker)
+            pool = ProcessPoolExecutor(num_proc, mp_context=context, initializer=_start_worker)
             stack.callback(pool.shutdown, cancel_futures=True)
             futures = [pool.submit(task) for task in tasks]
-            results = (future.result() for future in futures)
-        yield iter(stack.enter_context(tqdm(results, description, len(tasks), leave=False, unit="file", delay=2)))
+            results, total = (future.result() for future in futures), len(futures)
+        yield iter(stack.enter_context(tqdm(results, description, total, leave=False, unit="part", delay=2)))
 
 
 def _start_worker() -> None:

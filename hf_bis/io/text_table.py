@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-
-def printable(text: str) -> str:
-    """The text on one line, without characters that a terminal would act on."""
-    return "".join(char if char.isprintable() else " " for char in text)
+from hf_bis.errors import printable
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:

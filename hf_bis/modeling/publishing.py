@@ -7,9 +7,9 @@ from typing import Any
 
 from huggingface_hub import CommitInfo
 
-from hf_bis.data.sources.splits import split_card
 from hf_bis.errors import InputError
 from hf_bis.images.references import ABSOLUTE_PATH
+from hf_bis.io.card_header import split_card
 from hf_bis.io.cards import join_card, render_section, with_section
 from hf_bis.io.repo import Repo
 from hf_bis.modeling.checkpoints import ADAPTER_FILE, is_weights_file

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from hf_bis.errors import InputError
+from hf_bis.io.atomic import check_version
 
 SETTINGS_FILE = "prm_config.json"
 FORMAT_VERSION = 2
@@ -57,11 +58,7 @@ def read_settings(path: Path) -> PRMSettings:
     """Read a settings file of this or an earlier format version."""
     try:
         stored = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-        if stored.get("format_version") not in (1, FORMAT_VERSION):
-            raise InputError(
-                f"{path} has format version {stored.get('format_version')}, and this release of hf_bis reads "
-                f"versions up to {FORMAT_VERSION}. Upgrade hf_bis."
-            )
+        check_version(path, stored.get("format_version"), FORMAT_VERSION)
         # Version 1 had one prompt format and one head, which are the defaults of the fields that it lacks.
         return replace(msgspec.convert(stored, PRMSettings), format_version=FORMAT_VERSION)
     except msgspec.DecodeError as error:

@@ -7,9 +7,8 @@ from html import escape
 from typing import Protocol
 
 from hf_bis.data.steps import Candidate, split_steps
-from hf_bis.errors import InputError
+from hf_bis.errors import InputError, printable
 from hf_bis.images.pictures import ImageInput
-from hf_bis.io.text_table import printable
 from hf_bis.ranking.rules import Rule, candidate_score
 
 

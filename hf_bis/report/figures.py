@@ -2,21 +2,18 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from hf_bis.curation.subset import Subset
 from hf_bis.evaluation.intervals import Estimate
 from hf_bis.report.histograms import BINS, histograms
-
-if TYPE_CHECKING:
-    from hf_bis.selection.selection import Selection
 
 _ALL, _KEPT, _COVERAGE = "#c5ccd6", "#2563eb", "#c2410c"
 
 
-def selection_figure(selection: "Selection") -> bytes:
+def selection_figure(selection: Subset) -> bytes:
     """The three histograms over all sources, with coverage."""
     figure = Figure(figsize=(11, 3), layout="constrained")
     for axes, histogram in zip(figure.subplots(1, 3), histograms(selection)[0], strict=True):

@@ -1,12 +1,10 @@
 """The paper's histograms of a selection: all rollouts against the kept ones."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from hf_bis.selection.selection import Selection
+from hf_bis.curation.subset import Subset
 
 BINS = 20
 
@@ -26,9 +24,9 @@ class Histogram:
         return self.kept / np.where(self.all, self.all, np.nan)
 
 
-def histograms(selection: "Selection") -> tuple[list[Histogram], dict[str, list[Histogram]]]:
+def histograms(selection: Subset) -> tuple[list[Histogram], dict[str, list[Histogram]]]:
     """BIS, reliability and mixture, in total and for each source."""
-    profile, alpha = selection.pool.profile, selection.plan.alpha
+    profile, alpha = selection.profile, selection.plan.alpha
     terms, usable = profile.terms(alpha), profile.usable
     quantities = [
         ("BIS", terms.bis, 0.25 + alpha),
@@ -43,4 +41,4 @@ def histograms(selection: "Selection") -> tuple[list[Histogram], dict[str, list[
             for title, values, top in quantities
         ]
 
-    return of(np.arange(len(usable))), {name: of(rows) for name, rows in profile.by_source().items()}
+    return of(np.arange(len(usable))), {name: of(rows) for name, rows in profile.by_source.items()}

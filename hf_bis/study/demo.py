@@ -14,7 +14,7 @@ from hf_bis.io.atomic import write_json
 from hf_bis.io.text_table import format_table
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.ranking.ranking import rank_scores
-from hf_bis.selection.selection import select
+from hf_bis.selection.selecting import select
 from hf_bis.study.task import Source, make_problems, make_rollouts
 from hf_bis.study.testbed import BACKBONE, PROCESSOR_KWARGS
 from hf_bis.training.arguments import PRMTrainingArguments

@@ -1,6 +1,5 @@
 """`run_study`: does selection help on this corpus, and how much should be kept?"""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,20 +8,20 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from hf_bis.curation.pools import DatasetPool
+from hf_bis.curation.dataset_pools import DatasetPool
 from hf_bis.curation.strategies import Plan, Strategy
+from hf_bis.curation.subset import Subset
 from hf_bis.errors import InputError, check_choice
 from hf_bis.evaluation.benchmark import Judged, ThresholdChoice
 from hf_bis.io.atomic import StrPath, whole_file, write_json, write_text
+from hf_bis.io.run_folder import RunFolder
 from hf_bis.modeling.model import ProcessRewardModel
-from hf_bis.selection.selection import Selection
 from hf_bis.study import testbed
 from hf_bis.study.material import Material, prepare_material
 from hf_bis.study.probe import Probe
 from hf_bis.study.results import FULL, RunRecord, StudyResult, read_runs
 from hf_bis.study.students import Lesson, Student, TrainerStudent
 
-FORMAT_VERSION = 1
 STRATEGIES = ("bis", "mixed", "low-mc", "random", "reliable")
 FRACTIONS = (0.05, 0.1, 0.25, 0.5, 1.0)
 
@@ -89,14 +88,16 @@ def run_study(
     model = {"backbone": str(backbone), "backbone_kwargs": backbone_kwargs or {}, "text_only": text_only}
     features = {"data": material.digest(), **model}
     training = (training_arguments or {}) if student == "trainer" else {}
-    _claim(folder, features | {"student": student, "budget": budget, "labels": labels, "training_arguments": training})
+    RunFolder(folder, "study", "results.json").claim(
+        features | {"student": student, "budget": budget, "labels": labels, "training_arguments": training}
+    )
 
     runs = {(run.strategy, run.fraction, run.seed): run for run in read_runs(folder / "results.json")}
     if todo := [key for key in plans if key not in runs]:
         learner: Student
         if student == "probe":
             features_folder = Path(cache or folder / "hidden-states")
-            _claim(features_folder, features)
+            RunFolder(features_folder, "study", "results.json").claim(features)
             load = partial(ProcessRewardModel.from_backbone, backbone, **backbone_kwargs or {})
             corpus, problems = material.shown(material.corpus), material.shown(material.evaluation)
             learner = Probe(corpus, material.rows, problems, load, features_folder)
@@ -104,7 +105,7 @@ def run_study(
             learner = _trainer(material, backbone, backbone_kwargs or {}, training)
         pool = DatasetPool(material.rollouts)
         for key in tqdm(todo, "Runs", unit="run"):
-            rows = Selection(pool, plans[key]).rows
+            rows = Subset(pool, plans[key]).rows
             passes = len(material.rollouts) / len(rows) if budget == "matched-updates" else 1.0
             learned = learner.learn(Lesson(rows, passes, labels == "soft", key[2]))
             scored = [
@@ -126,16 +127,3 @@ def _trainer(material: Material, backbone: str, backbone_kwargs: dict[str, Any],
     if material.text_only:
         rollouts = rollouts.remove_columns([name for name in rollouts.column_names if "image" in name])
     return TrainerStudent(rollouts, material.shown(material.evaluation), backbone, backbone_kwargs, arguments)
-
-
-def _claim(folder: Path, settings: dict[str, Any]) -> None:
-    """Record what the folder's results depend on, or raise if it holds those of another study."""
-    path = folder / "study.json"
-    settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}, default=str))
-    if path.is_file():
-        stored = json.loads(path.read_bytes())
-        if changed := [key for key, value in settings.items() if stored.get(key) != value]:
-            raise InputError(f"{folder} holds a study with other {changed[0]}. Choose another folder, or delete it.")
-    elif (folder / "results.json").exists():
-        raise InputError(f"{folder / 'results.json'} exists and is not from a study. Choose another folder.")
-    write_json(path, settings)

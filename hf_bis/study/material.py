@@ -8,14 +8,14 @@ import numpy as np
 import xxhash
 from datasets import Dataset
 
-from hf_bis.curation.pools import DatasetPool
+from hf_bis.curation.dataset_pools import DatasetPool
 from hf_bis.curation.splitting import split_by_question
-from hf_bis.data.dataset_rows import rollout_tables
+from hf_bis.data.dataset_rows import placed_rows
 from hf_bis.data.problems import Problem
-from hf_bis.data.rollout_problems import group_by_question, problem_of
+from hf_bis.data.questions import among
+from hf_bis.data.rollout_problems import group_by_prompt, problem_of
 from hf_bis.errors import InputError
-from hf_bis.evaluation.benchmark import question_keys
-from hf_bis.images.pictures import ImageInput, image_key, read_image_bytes
+from hf_bis.evaluation.benchmark import prompt_keys
 from hf_bis.training.evaluation import labelled_problems
 
 
@@ -43,7 +43,7 @@ class Material:
 
     def digest(self) -> str:
         """A hash of the questions, steps, scores and labels."""
-        digest = xxhash.xxh3_128(question_keys([*self.corpus, *self.evaluation]).tobytes() + self.rows.tobytes())
+        digest = xxhash.xxh3_128(prompt_keys([*self.corpus, *self.evaluation]).tobytes() + self.rows.tobytes())
         for each in (*self.corpus, *self.evaluation):
             digest.update(repr((each.source, each.steps, each.step_scores, each.step_labels)).encode())
         return digest.hexdigest()
@@ -55,17 +55,13 @@ def prepare_material(rollouts: Dataset, evaluation: Any, *, text_only: bool) -> 
         splits = split_by_question(rollouts, 0.2)
         rollouts, evaluation = splits["train"], splits["validation"]
     problems = labelled_problems(evaluation, 0.0)
-    usable = np.flatnonzero(DatasetPool(rollouts).profile.usable)
-    records = (row for table in rollout_tables(rollouts, usable) for row in table.to_pylist())
-    groups = group_by_question(row | {"position": position} for position, row in zip(usable, records, strict=True))
-
-    texts = {each.question.strip() for each in problems}
-    evaluated = {key for each in problems for key in _identities(each.question, each.images)}
-
-    def is_evaluated(row: dict[str, Any]) -> bool:
-        return row["question"].strip() in texts and bool(evaluated & _identities(row["question"], row["images"]))
-
-    kept = [group for group in groups if not is_evaluated(group[0])]
+    pool = DatasetPool(rollouts)
+    rollouts, groups = pool.shown, group_by_prompt(placed_rows(pool.shown, np.flatnonzero(pool.profile.usable)))
+    evaluated = among(
+        [(group[0]["question"], group[0]["images"]) for group in groups],
+        [(each.question, each.images) for each in problems],
+    )
+    kept = [group for group, left_out in zip(groups, evaluated, strict=True) if not left_out]
     if not kept:
         raise InputError("No training rollout is left once the evaluation set's questions are taken out.")
     if len(kept) < len(groups):
@@ -76,15 +72,3 @@ def prepare_material(rollouts: Dataset, evaluation: Any, *, text_only: bool) -> 
     corpus = [replace(problem_of(group, 0.0), step_scores=[row["mc_scores"] for row in group]) for group in kept]
     in_order = np.sort(positions)
     return Material(rollouts.select(in_order), corpus, np.searchsorted(in_order, positions), problems, text_only)
-
-
-def _identities(question: str, images: Any) -> set[tuple[str, ...]]:
-    """A question by its images' names and, where they can be read, by their content."""
-
-    def content(image: ImageInput) -> str:
-        try:
-            return xxhash.xxh3_128_hexdigest(read_image_bytes(image))
-        except InputError:
-            return image_key(image)
-
-    return {(question.strip(), *map(key, images)) for key in (image_key, content)}

@@ -114,7 +114,8 @@ def make_rollouts(sources: Sequence[Source], questions: int, per_question: int, 
     """A `Dataset` of MC-annotated rollouts, with `questions` pictures for each source."""
     from datasets import Dataset
 
-    from hf_bis.data.schema import SCHEMA, features_of
+    from hf_bis.data.datasets_api import features_of
+    from hf_bis.data.schema import SCHEMA
 
     rng, rows = random.Random(f"rollouts {seed}"), []
     for source in sources:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from datasets import Dataset
 
-from hf_bis.data.dataset_rows import as_rollouts, numbered, rollout_tables, visible_rows
+from hf_bis.curation.exclusion import matching_rows
+from hf_bis.curation.pools import Pool
+from hf_bis.data.dataset_rows import as_shown, placed_rows
 from hf_bis.data.problems import Problem
+from hf_bis.data.questions import among
 from hf_bis.data.rollout_problems import rollouts_as_problems
 from hf_bis.errors import InputError, check_choice
 from hf_bis.evaluation.step_metrics import step_metrics
-from hf_bis.images.pictures import image_key
 from hf_bis.modeling.engine.packing import Pack
 from hf_bis.modeling.heads import YesNoHead
 from hf_bis.modeling.settings import METRIC_NAMES
@@ -36,20 +36,23 @@ class EvaluationSet:
 
 def labelled_problems(data: Any, label_threshold: float) -> list[Problem]:
     """An evaluation set, given as rollouts or as the result of `load_problems`."""
-    problems = rollouts_as_problems(rollout_tables(data), label_threshold) if isinstance(data, Dataset) else list(data)
+    is_rollouts = isinstance(data, Dataset)
+    problems = rollouts_as_problems(placed_rows(as_shown(data)), label_threshold) if is_rollouts else list(data)
     if not problems or not all(isinstance(each, Problem) and each.step_labels for each in problems):
         raise InputError("An evaluation set is a Dataset of rollouts, or a list of problems with step labels.")
     return problems
 
 
-def evaluation_set(data: Any, label_threshold: float, training: Dataset | None) -> EvaluationSet:
+def evaluation_set(data: Any, label_threshold: float, training: Pool | None) -> EvaluationSet:
     """Check an evaluation set, and warn if the model is trained on its questions."""
     problems = labelled_problems(data, label_threshold)
-    seen = 0 if training is None else _count_in(training, problems)
+    questions = [(each.question, each.images) for each in problems]
+    seen = 0 if training is None else int(among(questions, matching_rows(training, questions)[1]).sum())
     if seen:
         warnings.warn(
             f"{seen:,} of the {len(problems):,} evaluation questions are in the training set, so the metrics flatter "
-            "the model. Hold questions out with split_by_question (--validation-fraction).",
+            "the model. Leave them out with exclude= in select, or hold questions out with split_by_question "
+            "(--validation-fraction).",
             stacklevel=4,
         )
     return EvaluationSet(problems, seen / len(problems))
@@ -87,15 +90,3 @@ def evaluation_metrics(solutions: list[Solution], head: YesNoHead, threshold: fl
         "auc": metrics.auc,
         "threshold": threshold,
     }
-
-
-def _count_in(training: Dataset, problems: list[Problem]) -> int:
-    def key(question: str, images: Sequence[Any]) -> tuple[str, ...]:
-        return question.strip(), *map(image_key, images)
-
-    texts, trained = pa.array({each.question.strip() for each in problems}), set()
-    for table, numbers in numbered(*visible_rows(training)):
-        rows = as_rollouts(table, numbers)[0].select(["question", "images"])
-        alike = rows.filter(pc.is_in(pc.utf8_trim_whitespace(rows["question"]), texts))
-        trained |= {key(row["question"], row["images"]) for row in alike.to_pylist()}
-    return sum(key(each.question, each.images) in trained for each in problems)

@@ -8,12 +8,13 @@ from peft import LoraConfig
 from transformers import set_seed
 
 from hf_bis.curation.splitting import split_by_question
-from hf_bis.data.loading import load_rollouts
+from hf_bis.data.loading import open_rollouts
 from hf_bis.data.problem_files import load_problems
+from hf_bis.data.sources.options import ReadOptions
 from hf_bis.errors import InputError, refusals_as_input_errors
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.modeling.settings import METRIC_NAMES
-from hf_bis.selection.selection import select
+from hf_bis.selection.selecting import select
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.dry_run import estimate_run
 from hf_bis.training.output_folder import check_holds_no_other_run
@@ -70,13 +71,13 @@ def _load_data(recipe: TrainingRecipe, args: PRMTrainingArguments) -> tuple[Data
         raise InputError("eval_strategy needs --eval-dataset or --validation-fraction.")
     with args.main_process_first():
         reading = {name: getattr(recipe, name) for name in ("images", "columns", "split", "revision", "on_invalid")}
-        rollouts = load_rollouts(recipe.dataset, recipe.config, **reading)
+        rollouts = open_rollouts(recipe.dataset, ReadOptions(recipe.config, **reading, purpose="training"))
     evaluation: dict[str, Any] = {}
     if recipe.validation_fraction:
         splits = split_by_question(rollouts, recipe.validation_fraction, seed=args.seed)
         rollouts, evaluation["validation"] = splits["train"], splits["validation"]
     if recipe.eval_dataset:
-        evaluation["test"] = load_problems(recipe.eval_dataset, images=recipe.eval_images)
+        evaluation["test"] = load_problems(recipe.eval_dataset, split=recipe.eval_split, images=recipe.eval_images)
     if recipe.fraction is not None:
         rollouts = select(rollouts, recipe.fraction, strategy=recipe.strategy, alpha=recipe.alpha).dataset  # type: ignore[arg-type]
     return rollouts, evaluation if len(evaluation) > 1 else next(iter(evaluation.values()), None)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hf_bis.data.dataset_rows import rollout_tables
-from hf_bis.data.rollout_problems import group_by_question, problem_of
+from hf_bis.data.dataset_rows import placed_rows
+from hf_bis.data.rollout_problems import group_by_prompt, problem_of
 from hf_bis.io.workers import prefetched
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.batches import Collator, MicroBatch, label_targets
@@ -28,8 +28,7 @@ class TrainingBatches:
         return len(self.rows.rows)
 
     def __call__(self, positions: np.ndarray) -> MicroBatch:
-        tables = rollout_tables(self.rows.dataset, positions)
-        groups = group_by_question(row for table in tables for row in table.to_pylist())
+        groups = group_by_prompt(placed_rows(self.rows.pool.shown, positions))
         problems = [problem_of(group, self.label_threshold) for group in groups]
         if self.soft:
             return self.collator(problems, [[row["mc_scores"] for row in group] for group in groups])

@@ -31,6 +31,7 @@ class TrainingRecipe:
     alpha: float = 0.05
     eval_dataset: str | None = None
     eval_images: str | None = None
+    eval_split: str | None = None
     validation_fraction: float | None = None
     max_length: int | None = None
     attention: str = "auto"

@@ -72,7 +72,9 @@ def _check_same_run(checkpoint: Path, model: ProcessRewardModel, record: dict[st
     )
     if quantization != model.settings.quantization:
         changed.append("load_in_4bit")
-    if stored.get("data", {}).get("digest") != record["data"]["digest"]:
+    # Version 1 has only the digest.
+    then = {"digest": None, "content": record["data"]["content"]} | stored.get("data", {})
+    if any(then[key] != record["data"][key] for key in ("digest", "content")):
         changed.insert(0, "rollouts")
     if changed:
         raise InputError(

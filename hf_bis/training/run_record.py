@@ -6,10 +6,11 @@ from dataclasses import MISSING, fields
 from enum import Enum
 from typing import Any
 
+import msgspec
 from peft import LoraConfig, PeftModel
 from transformers import TrainerCallback
 
-from hf_bis.data.recipe import public_recipe, story_of
+from hf_bis.data.provenance import public
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.modeling.settings import DEFAULT_THRESHOLD, METRIC_NAMES
 from hf_bis.training.arguments import PAPER_ROLLOUTS_PER_UPDATE, PRMTrainingArguments
@@ -83,12 +84,14 @@ def describe_run(
 
     The model's adapter, and the settings in `optimizer`, take the place of the arguments that they overrule.
     """
-    story = public_recipe(story_of(rows.dataset))
+    origin = public(rows.pool.provenance)
     data = {
         "rollouts": len(rows.rows),
         "digest": rows.digest,
-        "inputs": story.get("inputs", []),
-        "selected_by": story.get("selected_by"),
+        "content": rows.content,
+        "inputs": msgspec.to_builtins(origin.inputs),
+        "changed": origin.changed or bool(origin.is_selection and origin.selected_by and origin.selected_by.changed),
+        "selected_by": None if origin.changed else msgspec.to_builtins(origin.selected_by),
     }
     defaults = {each.name: each.default for each in fields(PRMTrainingArguments) if each.default is not MISSING}
     defaults["rollouts_per_update"] = PAPER_ROLLOUTS_PER_UPDATE

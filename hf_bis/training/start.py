@@ -24,8 +24,9 @@ def set_up_run(
     """Check the data, complete `args` and prepare the model. Returns the rows, and each evaluation set as checked."""
     rows = None if train_dataset is None else inspect_rollouts(train_dataset)
     named = eval_dataset if isinstance(eval_dataset, dict) else {"": eval_dataset}
+    training = rows.pool if rows else None
     given = [data for data in named.values() if data is not None]
-    evaluation_sets = [(data, evaluation_set(data, args.label_threshold, train_dataset)) for data in given]
+    evaluation_sets = [(data, evaluation_set(data, args.label_threshold, training)) for data in given]
     if args.metric_for_best_model:
         args.metric_for_best_model = full_metric_name(args.metric_for_best_model, list(named))
     if rows:

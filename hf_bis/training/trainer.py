@@ -134,7 +134,7 @@ class PRMTrainer(SavingTrainer):
         if data is None:
             raise InputError("Evaluating needs an eval_dataset.")
         checked = next((checked for given, checked in self._evaluation_sets if given is data), None)
-        checked = checked or evaluation_set(data, self.args.label_threshold, self.train_dataset)
+        checked = checked or evaluation_set(data, self.args.label_threshold, self._rows.pool if self._rows else None)
         collator = self._collator(any(each.images for each in checked.problems))
         return evaluation_loader(EvaluationBatches(checked, collator), self.args)
 

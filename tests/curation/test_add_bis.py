@@ -1,11 +1,9 @@
-import copy
 import math
 import random
 
 import numpy as np
 import pytest
 from datasets import Dataset, DatasetDict, Image, List, concatenate_datasets
-from datasets.fingerprint import Hasher
 
 from benchmarks.plain_select import plain_bis
 from hf_bis import InputError, add_bis, load_rollouts
@@ -95,10 +93,10 @@ def test_another_alpha_is_never_served_from_the_cache(dataset, way):
         assert (first[-2]["bis"], again[-2]["bis"]) == (0.05, 0.2)
 
 
-def test_another_formula_has_another_fingerprint():
-    changed = copy.copy(add_bis)
-    changed.code_digest = "other"
-    assert Hasher.hash(changed) != Hasher.hash(add_bis) == Hasher.hash(copy.copy(add_bis))
+def test_another_release_is_never_served_from_the_cache(tmp_path):
+    rollouts = load_rollouts(write_jsonl(tmp_path / "a.jsonl", ROWS))
+    files = [rollouts.map(each).cache_files for each in (add_bis, type(add_bis)(), type(add_bis)("0.0.1"))]
+    assert files[0] == files[1] != files[2]
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -159,7 +159,7 @@ def test_a_recipe_rebuilds_the_subset_and_notices_changes(corpus, tmp_path):
     write_jsonl(moved / "source1.jsonl", raw_rows(60, seed=9))
     with pytest.raises(InputError, match="not those in the recipe"):
         rebuild_selection(recipe, moved)
-    recipe.write_text(json.dumps(json.loads(recipe.read_text()) | {"format_version": 2}))
+    recipe.write_text(json.dumps(json.loads(recipe.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="Upgrade hf_bis"):
         load_rollouts(tmp_path / "subset.parquet")
 

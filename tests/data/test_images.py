@@ -45,10 +45,11 @@ def test_no_path_leaves_the_root_even_through_datasets(tmp_path):
         assert datasets.Image().decode_example(image).tobytes() == load_image({"bytes": png(1)}).tobytes()
 
 
-def test_a_subset_from_someone_else_cannot_choose_its_root(tmp_path):
+def test_a_subset_from_someone_else_cannot_choose_its_root(tmp_path, monkeypatch):
     select(write_corpus(tmp_path / "corpus"), 0.5).write(tmp_path / "mine" / "subset.jsonl")
     assert read_image_bytes(load_rollouts(tmp_path / "mine")[0]["images"][0])
     shutil.copytree(tmp_path / "mine", tmp_path / "received")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "another user"))
     with pytest.raises(InputError, match="--images"):
         read_image_bytes(load_rollouts(tmp_path / "received")[0]["images"][0])
 
@@ -82,7 +83,7 @@ def test_two_corpora_keep_their_own_pictures_in_one_subset(tmp_path):
         png(1),
     ]
     selection.write(tmp_path / "a" / "mmprm.jsonl", format="mmprm")
-    with pytest.raises(InputError, match="different image folders"):
+    with pytest.raises(InputError, match="not known"):
         read_image_bytes(load_rollouts(tmp_path / "a" / "mmprm.jsonl")[1]["images"][0])
 
 
@@ -137,5 +138,5 @@ def test_broken_and_huge_pictures_are_refused():
 def test_a_missing_image_does_not_match_a_namesake_higher_up(tmp_path):
     put(tmp_path, {"1.png": png(1), "images/2.png": png(2)})
     with pytest.raises(InputError, match="is not in"):
-        read_image_bytes(*images_named(tmp_path, "images/1.png"))
+        read_image_bytes(images_named(tmp_path, "images/1.png", "images/2.png")[0])
     assert read_image_bytes(*images_named(tmp_path, "images/2.png", images=tmp_path / "images")) == png(2)

@@ -4,7 +4,7 @@ import json
 import pytest
 from datasets import Dataset, DatasetDict
 
-from hf_bis import InputError, load_rollouts, select
+from hf_bis import InputError, add_bis, bis_filter, load_problems, load_rollouts, select
 from hf_bis.images.pictures import read_image_bytes
 from tests.samples import png, raw_row, raw_rows, visualprm_archives, write_corpus, write_jsonl, zipped
 
@@ -92,6 +92,19 @@ def test_types_that_vary_between_rows(tmp_path):
         {"prompt": "Q?", "completions": ["Step 1: a\nb", "Step 2: c"], "labels": [True, False]},
         {"input": "Q? Step 1: a\nb ки\nStep 2: c ки", "label": "Q? Step 1: a\nb +\nStep 2: c -", "task": "GSM8K"},
         {"question": "Q?", "steps": ["Step 1: a\nb", "Step 2: c"], "mc_scores": [1, 0], "mc_samples": 16},
+        {"question": "Q?", "steps_with_score": [
+            {"step": "Step 1: a\nb", "score": 1.0}, {"step": "Step 2: c", "score": 0.0},
+        ]},
+        {"messages": [
+            {"role": "user", "content": "Q? Step 1: a\nb"}, {"role": "assistant", "content": "+"},
+            {"role": "user", "content": "Step 2: c"}, {"role": "assistant", "content": "-"},
+        ]},
+        {"question": {"problem": "Q?", "ground_truth_answer": "4"}, "label": {"steps": [
+            {"completions": [{"text": "x", "rating": -1}, {"text": "Step 1: a\nb", "rating": 0}],
+             "chosen_completion": 1},
+            {"completions": [{"text": "Step 2: c", "rating": -1}, {"text": "y", "rating": 1}],
+             "chosen_completion": None},
+        ]}},
     ],
 )  # fmt: skip
 def test_every_layout_from_json_and_parquet(tmp_path, row):
@@ -100,6 +113,25 @@ def test_every_layout_from_json_and_parquet(tmp_path, row):
         Dataset.from_list([row]).to_parquet(tmp_path / "a.parquet")
         paths.append(tmp_path / "a.parquet")
     assert content(load_rollouts(paths)) == [("Q?", ["Step 1: a\nb", "Step 2: c"], [1.0, 0.0])] * len(paths)
+    assert load_problems(paths[0])[0].step_labels == [[1, -1]]
+    assert add_bis(row)["bis"] == 0.3
+    if len(paths) > 1:
+        rows = Dataset.from_list([row] * 2)
+        for scored in (add_bis(rows), rows.map(add_bis), rows.map(add_bis, batched=True), select(rows, 1).dataset):
+            assert list(scored["bis"]) == [0.3, 0.3]
+        assert [len(rows.filter(bis_filter(rows, 0.5), batched=batched)) for batched in (False, True)] == [1, 1]
+
+
+def test_a_conversation_that_does_not_mark_its_first_step_keeps_it_with_the_question(tmp_path):
+    said = {"Add 2 and 3. The terms are 2 and 3.": "+", "The sum is 6.": "-"}
+    turns = [
+        {"role": role, "content": text}
+        for pair in said.items()
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    assert content(load_rollouts(write_jsonl(tmp_path / "a.jsonl", [{"conversations": turns}]))) == [
+        ("", [*said], [1, 0])
+    ]
 
 
 def test_real_training_files(real_data):
@@ -206,8 +238,7 @@ def test_which_files_of_a_folder_are_read(tmp_path):
     assert load_rollouts(tmp_path / "splits").unique("source") == ["train"]
     assert load_rollouts(tmp_path / "splits", split="test").unique("source") == ["test"]
     assert load_rollouts(tmp_path / "near").unique("source") == ["annotations_v2", "b"]
-    with pytest.warns(UserWarning, match="same stem"):
-        load_rollouts(tmp_path / "twins")
+    assert load_rollouts(tmp_path / "twins").unique("source") == ["x/a", "y/a"]
     select(f"{tmp_path}/near/*.jsonl", 0.5).write(tmp_path / "near" / "subset.jsonl")
     with pytest.warns(UserWarning, match="because they are subsets"):
         assert len(load_rollouts(f"{tmp_path}/near/*.jsonl")) == len(ROWS)

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hf_bis.data.sources.splits import split_card
+from hf_bis.io.card_header import split_card
 from tests.conftest import ROOT
 from tests.samples import png, raw_row, visualprm_archives, write_corpus, write_jsonl
 
@@ -192,7 +192,7 @@ def test_memory_stays_flat_as_the_pushed_subset_grows(tmp_path):
         pools.append(pa.proxy_memory_pool(before))
         pa.set_memory_pool(pools[-1])
         try:
-            write_shards(lambda: tables, tmp_path, embed_images=True, max_shard_bytes=10**9)
+            write_shards(lambda: tables, {}, tmp_path, embed_images=True, max_bytes=10**9)
         finally:
             pa.set_memory_pool(before)
         return pools[-1].max_memory()

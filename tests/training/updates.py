@@ -77,7 +77,10 @@ def deepspeed_arguments(folder, **options):
     config = sizes | {
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
     }
-    with mock.patch("torch.accelerator.is_available"):
+    with (
+        mock.patch("torch.accelerator.is_available"),
+        mock.patch("transformers.training_args.is_torch_bf16_gpu_available"),
+    ):
         return PRMTrainingArguments(str(folder), deepspeed=config, **options | {"use_cpu": False})
 
 

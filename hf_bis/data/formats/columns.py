@@ -7,9 +7,10 @@ from typing import Any
 from hf_bis.errors import InputError
 
 ColumnMap = Mapping[str, str | None]
+Names = dict[str, tuple[str, ...]]
 
 # The first name that has a value in a row is the one used.
-SHARED_NAMES = {
+SHARED_NAMES: Names = {
     "id": ("id",),
     "source": ("source",),
     "question": ("question_orig", "question", "prompt", "problem"),
@@ -18,18 +19,19 @@ SHARED_NAMES = {
 }
 _SINGULARS = {"image": "images"}
 
-IMAGE_EXTENSION = r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)"
+IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tiff", "tif")
+IMAGE_EXTENSION = rf"\.(?:{'|'.join(IMAGE_SUFFIXES)})"
 _IMAGE_PATH = re.compile(rf"[^\n]{{1,400}}{IMAGE_EXTENSION}", re.IGNORECASE)
 _MAY_NAME_IMAGE = re.compile(rf'{IMAGE_EXTENSION}"|"[^"]*(?:image|img)[^"]*"\s*:'.encode(), re.IGNORECASE)
 
 
-def resolve_names(known: Mapping[str, tuple[str, ...]], columns: ColumnMap | None) -> dict[str, tuple[str, ...]]:
+def resolve_names(known: Names, columns: ColumnMap | None) -> Names:
     """`known` with the user's `columns` in place of the usual names. An empty name means: there is no such column."""
-    chosen = {_SINGULARS.get(name, name): column for name, column in (columns or {}).items()}
-    if unknown := [name for name in chosen if name not in known]:
-        raise InputError(f"--column takes NAME=COLUMN with a NAME among {', '.join(known)}; got {unknown[0]!r}.")
+    if not columns:
+        return known
+    chosen = {_SINGULARS.get(name, name): column for name, column in columns.items()}
     names = {name: tuple(each for each in usual if each not in chosen.values()) for name, usual in known.items()}
-    return names | {name: (column,) if column else () for name, column in chosen.items()}
+    return names | {name: (column,) if column else () for name, column in chosen.items() if name in known}
 
 
 def check_mapped_columns(columns: ColumnMap | None, present: Collection[str], where: str) -> None:

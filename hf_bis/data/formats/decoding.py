@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from operator import attrgetter
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -10,26 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_bis.data.formats.cells import image_array, text_array
-from hf_bis.data.formats.columns import SHARED_NAMES, ColumnMap, check_text_only, may_name_image, resolve_names
-from hf_bis.data.formats.rollout_layouts import ROLLOUT_NAMES, detect_layout
-from hf_bis.data.schema import IMAGE, SCHEMA, single
+from hf_bis.data.formats.cells import Cells, RecordCells, TableCells, list_array
+from hf_bis.data.formats.columns import SHARED_NAMES, ColumnMap, check_text_only, may_name_image
+from hf_bis.data.formats.layout import Rollout
+from hf_bis.data.formats.registry import detect_layout, rollout_layout
+from hf_bis.data.schema import SCHEMA
 from hf_bis.data.sources.records import RecordBatch, parse_record
 from hf_bis.errors import InputError
+from hf_bis.io.arrow import list_lengths
 
-_SHARED_TYPES = {"id": Any, "source": Any, "question": str | int | float, "images": Any, "answer": Any}
-_BIS_COLUMNS = {"bis", "bis_p_pos", "bis_mixture", "bis_reliability"}
+Columns = dict[str, pa.Array]
 
-
-def columns_in(batch: RecordBatch, sample: int = 32) -> list[str]:
-    """The columns of a table, or of the first records that parse."""
-    if isinstance(batch.records, pa.Table):
-        return batch.records.column_names
-    present: dict[str, Any] = {}
-    for record in batch.records[:sample]:
-        with suppress(ValueError):
-            present |= parse_record(record)
-    return list(present)
+_SHARED_TYPES = dict.fromkeys(SHARED_NAMES, Any) | {"question": str | int | float}
 
 
 class RolloutDecoder:
@@ -39,133 +31,129 @@ class RolloutDecoder:
         where: Its name, for messages.
         present: Its columns.
         columns: The user's names for columns.
-        stem: The source of rows that name none, and the start of the ids of rows that have none.
+        source: The source of rows that name none, and the start of the ids of rows that have none.
+        first: The columns of its first record, whose layout counts where records differ.
+
+    Attributes:
+        names: What each column that is read may be called.
     """
 
-    def __init__(self, where: str, present: Collection[str], columns: ColumnMap | None, stem: str) -> None:
-        self._where, self._stem, self._renamed = where, stem, bool(columns)
-        self._names = resolve_names(ROLLOUT_NAMES, columns)
+    def __init__(
+        self, where: str, present: Collection[str], columns: ColumnMap | None, source: str, first: Collection[str] = ()
+    ) -> None:
+        self._where, self._source, self._present = where, source, present
         # Other files of the corpus may have the user's column where this one has a usual name.
-        usual = resolve_names(
-            ROLLOUT_NAMES, {name: own for name, own in (columns or {}).items() if not own or own in present}
-        )
-        self._names = {name: tuple(dict.fromkeys([*own, *usual[name]])) for name, own in self._names.items()}
-        layout = detect_layout(present, self._names)
-        if layout is None:
-            raise InputError(
-                f"{where} is in no known rollout format. Its columns are: {', '.join(present)}. It needs "
-                "steps_with_score, or steps and mc_scores, or completions and labels, or conversations, or input and "
-                "label. Map other names with --column NAME=COLUMN (columns= in Python)."
-            )
-        self._layout = layout
-        self._defaults = {
-            "source": pa.scalar(stem),
-            "question": pa.scalar(""),
-            "images": pa.scalar([], pa.list_(IMAGE)),
-        }
-        self.lacks_question = bool(layout.needs_question and self._names["question"]) and not any(
-            name in present for name in self._names["question"]
-        )
-        types = _SHARED_TYPES | layout.types
-        kinds = {name: kind for column, kind in types.items() for name in self._names[column]}
+        self._columns = {name: own for name, own in (columns or {}).items() if not own or own in present}
+        self._layout = (first and detect_layout(first, self._columns)) or rollout_layout(where, present, self._columns)
+        given, usual = self._layout.names(columns), self._layout.names(self._columns)
+        self.names = {name: tuple(dict.fromkeys([*own, *usual[name]])) for name, own in given.items()}
+        self._reads_question = bool(self.names["question"]) and not self._layout.has_question
+        self.lacks_question = self._reads_question and not any(name in present for name in self.names["question"])
+        types = _SHARED_TYPES | self._layout.columns | self._layout.optional
+        kinds = {name: kind for column, kind in types.items() for name in self.names[column]}
+        self._types = {name: kind if kind is Any else kind | None for name, kind in kinds.items()}
         self._fields = {name: f"field_{number}" for number, name in enumerate(kinds)}
-        types = {name: kind if kind is Any else kind | None for name, kind in kinds.items()}
-        self._type = self._struct(types)
-        # A column that an earlier name hides, like the long `question` beside `question_orig`, is rarely needed.
-        self._hidden = {
-            name
-            for column in SHARED_NAMES
-            for position, name in enumerate(self._names[column])
-            if any(earlier in present for earlier in self._names[column][:position])
-        }
-        lazy = self._struct(types | dict.fromkeys(self._hidden, msgspec.Raw))
-        # The hook keeps a numeric answer as it was written: 1.50, not 1.5.
-        self._decode = msgspec.json.Decoder(lazy, strict=False, float_hook=str).decode
 
-    def decode(self, batch: RecordBatch, numbers: Sequence[int] | None) -> tuple[pa.Table, dict[int, str]]:
+    def decode(self, batch: RecordBatch, numbers: Sequence[int] | np.ndarray | None) -> tuple[pa.Table, dict[int, str]]:
         """One row per record, and the cause for each record that could not be read, by its position.
 
         Args:
             batch: The records.
-            numbers: Each record's number in its file, from 0. None leaves `id` and `answer` empty, which is faster.
+            numbers: Each record's number in its file, from 0. None leaves `id` empty, which is faster.
         """
-        malformed: dict[int, str] = {}
-        if isinstance(batch.records, pa.Table) and not self._renamed and _is_native(batch.records.schema):
-            columns = {name: single(batch.records[name]) for name in batch.records.column_names}
-        else:
-            wanted = ("source", "question") if numbers is None else ("source", "question", "id", "answer")
-            columns = self._decode_records(batch, wanted, malformed)
-        if numbers is not None and ("id" not in columns or columns["id"].null_count):
-            made = pc.binary_join_element_wise(self._stem, pa.array(np.asarray(numbers) + 1).cast("string"), "-")
-            columns["id"] = columns["id"].cast("string").fill_null(made) if "id" in columns else made
+        shared = ["images", "source", "answer", *["question"] * self._reads_question, *["id"] * (numbers is not None)]
+        columns, malformed = self.columns(batch, shared)
+        self._check_gaps(columns, batch, malformed)
+        defaults = {"source": self._source, "question": "", "images": []}
+        if numbers is not None and columns["id"].null_count:
+            counted = pa.array(np.asarray(numbers) + 1).cast("string")
+            columns["id"] = columns["id"].fill_null(pc.binary_join_element_wise(self._source, counted, "-"))
         arrays = []
         for field in SCHEMA:
-            array, default = columns.get(field.name), self._defaults.get(field.name)
-            if array is None:
-                array = pa.repeat(pa.scalar(None, field.type) if default is None else default, len(batch.places))
-            elif array.type != field.type:
-                array = array.cast(field.type)
-            arrays.append(array.fill_null(default) if default is not None and array.null_count else array)
+            array = columns[field.name] if field.name in columns else pa.nulls(len(batch), field.type)
+            fill = field.name in defaults and array.null_count
+            arrays.append(array.fill_null(pa.scalar(defaults[field.name], field.type)) if fill else array)
         return pa.Table.from_arrays(arrays, schema=SCHEMA), malformed
+
+    def columns(self, batch: RecordBatch, shared: Sequence[str] = ()) -> tuple[Columns, dict[int, str]]:
+        """What the layout gives, with these of the columns that all layouts share, and the causes as `decode` does."""
+        malformed: dict[int, str] = {}
+        if isinstance(batch.records, pa.Table) and self._layout.build:
+            with suppress(pa.ArrowException):
+                return self._read(TableCells(batch.records, self.names), shared, malformed), malformed
+        records = batch.as_list(self._fields)
+        try:
+            rows = list(map(self._decode_line, records))
+        except (ValueError, TypeError, RecursionError):
+            rows = [self._decode_one(record, index, malformed) for index, record in enumerate(records)]
+        return self._read(RecordCells(rows, self.names, self._fields), shared, malformed), malformed
+
+    def _read(self, cells: Cells, shared: Sequence[str], malformed: dict[int, str]) -> Columns:
+        columns = {name: cells.images(malformed) if name == "images" else cells.texts(name) for name in shared}
+        if self._layout.build:
+            return columns | self._layout.build(cells)
+        parsed = []
+        for index, values in enumerate(zip(*map(cells.objects, self._layout.columns), strict=True)):
+            try:
+                parsed.append(Rollout([], []) if None in values else self._layout.parse(*values))
+            except ValueError as error:
+                malformed.setdefault(index, str(error))
+                parsed.append(Rollout([], []))
+        steps, scores, *texts = map(list, zip(*parsed, strict=True))
+        for name, own in zip(("question", "answer"), texts, strict=True):
+            columns[name] = pc.coalesce(pa.array(own, pa.string()), columns.get(name, pa.scalar(None, pa.string())))
+        return columns | {"steps": list_array(steps, pa.string()), "mc_scores": list_array(scores, pa.float64())}
+
+    def _check_gaps(self, columns: Columns, batch: RecordBatch, malformed: dict[int, str]) -> None:
+        """Note the records whose steps, question or images are empty because they lie in other columns."""
+        steps = list_lengths(columns["steps"])
+        for index in np.flatnonzero(steps == 0).tolist():
+            if index not in malformed:
+                record = parse_record(batch.take([index]).as_list()[0])
+                layout = detect_layout([name for name, value in record.items() if value], self._columns)
+                if layout and layout.columns != self._layout.columns:
+                    malformed[index] = "this row is in another layout than the first rows; give it a file of its own."
+        if self._reads_question and not self.lacks_question and columns["question"].null_count:
+            for index in np.flatnonzero((steps > 0) & np.asarray(columns["question"].is_null())).tolist():
+                malformed.setdefault(index, "the row has no question. Name its column with --column question=COLUMN.")
+        samples = list_lengths(columns["mc_samples"]) if "mc_samples" in columns else steps
+        for index in np.flatnonzero((samples > 0) & (samples != steps)).tolist():
+            malformed.setdefault(index, f"{steps[index]} steps but {samples[index]} mc_samples.")
+        bare = np.flatnonzero(list_lengths(columns["images"]) == 0).tolist() if self.names["images"] else []
+        others = [name for name in self._present if name not in self._fields]
+        if not bare or (isinstance(batch.records, pa.Table) and "images" in self._present):
+            return
+        for index, record in zip(bare, batch.take(bare).as_list(others), strict=False):
+            if index not in malformed and (not isinstance(record, bytes) or may_name_image(record)):
+                try:
+                    check_text_only(parse_record(record), self._fields)
+                except InputError as error:
+                    raise InputError(f"{self._where}, {batch.place(index)}: {error}") from None
+
+    @cached_property
+    def _type(self) -> Any:
+        return self._struct(self._types)
+
+    @cached_property
+    def _decode_line(self) -> Any:
+        # A column that an earlier name hides, like the long `question` beside `question_orig`, is rarely needed.
+        hidden = {
+            name: msgspec.Raw
+            for column in SHARED_NAMES.keys() - self._layout.columns.keys()
+            for position, name in enumerate(self.names[column])
+            if any(earlier in self._present for earlier in self.names[column][:position])
+        }
+        # The hook keeps a numeric answer as it was written: 1.50, not 1.5.
+        return msgspec.json.Decoder(self._struct(self._types | hidden), strict=False, float_hook=str).decode
 
     def _struct(self, types: dict[str, Any]) -> Any:
         fields = [(self._fields[name], kind, None) for name, kind in types.items()]
         return msgspec.defstruct("Record", fields, rename={new: old for old, new in self._fields.items()}, gc=False)
 
-    def _decode_records(
-        self, batch: RecordBatch, texts: tuple[str, ...], malformed: dict[int, str]
-    ) -> dict[str, pa.Array]:
-        records = batch.as_list()
-        try:
-            rows = list(map(self._decode, records))
-        except (ValueError, TypeError, RecursionError):
-            rows = [self._decode_one(record, index, malformed) for index, record in enumerate(records)]
-
-        def values(column: str) -> list[Any]:
-            found: list[Any] = []
-            for name in self._names[column]:
-                more = list(map(attrgetter(self._fields[name]), rows))
-                if not any(more) and more.count(None) == len(more):
-                    continue
-                if found:
-                    more = [new if old in (None, "", []) else old for old, new in zip(found, more, strict=True)]
-                found = list(map(_unpacked, more)) if name in self._hidden else more
-                if all(found):
-                    break
-            return found
-
-        columns = {name: text_array(found) for name in texts if (found := values(name))}
-        columns |= self._layout.build(lambda name: values(name) or [None] * len(rows), malformed)
-        self._check_gaps(columns, records, malformed)
-        columns["images"] = image_array(values("images") or [None] * len(rows), malformed)
-        if self._names["images"]:
-            for index in np.flatnonzero(np.diff(columns["images"].offsets) == 0).tolist():
-                record = records[index]
-                if index not in malformed and (not isinstance(record, bytes) or may_name_image(record)):
-                    try:
-                        check_text_only(parse_record(record), self._fields)
-                    except InputError as error:
-                        raise InputError(f"{self._where}, {batch.place(index)}: {error}") from None
-        return columns
-
-    def _check_gaps(self, columns: dict[str, pa.Array], records: list[Any], malformed: dict[int, str]) -> None:
-        """Note the records whose steps or question are empty because they lie in other columns."""
-        has_steps = np.diff(columns["steps"].offsets) > 0
-        for index in np.flatnonzero(~has_steps).tolist():
-            if index not in malformed:
-                filled = [name for name, value in parse_record(records[index]).items() if value]
-                if detect_layout(filled, self._names) not in (None, self._layout):
-                    malformed[index] = "this row is in another layout than the first rows; give it a file of its own."
-        question = columns.get("question")
-        if self._names["question"] and not self.lacks_question and (question is None or question.null_count):
-            absent = has_steps if question is None else has_steps & np.asarray(question.is_null())
-            for index in np.flatnonzero(absent).tolist():
-                malformed.setdefault(index, "the row has no question. Name its column with --column question=COLUMN.")
-
     def _decode_one(self, record: Any, index: int, malformed: dict[int, str]) -> Any:
         if isinstance(record, bytes):
             with suppress(ValueError, RecursionError):
-                return self._decode(record)
+                return self._decode_line(record)
         try:
             # A NaN outside a score is how pandas writes a missing value.
             parsed = {name: value for name, value in parse_record(record).items() if value == value}
@@ -180,19 +168,3 @@ class RolloutDecoder:
         else:
             return row
         return self._type()
-
-
-def _unpacked(value: Any) -> Any:
-    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
-
-
-def _is_native(schema: pa.Schema) -> bool:
-    """Whether a table is rollout rows already, up to casts, and so needs no trip through Python objects."""
-
-    def fits(field: pa.Field) -> bool:
-        if field.name not in SCHEMA.names:
-            return field.name in _BIS_COLUMNS or ("images" in schema.names and field.name != "question_orig")
-        wanted = SCHEMA.field(field.name).type
-        return field.type == wanted or (field.name in ("id", "answer") and pa.types.is_integer(field.type))
-
-    return {"steps", "mc_scores"} <= {*schema.names} and all(map(fits, schema))

@@ -1,118 +1,95 @@
-"""Writes tables of rollout rows as our own rows, as the authors' mmprm records, or as stepwise records."""
+"""Writes tables of rollout rows as Parquet or JSON Lines."""
 
+import base64
 import gzip
 import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import repeat
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
-from hf_bis.data.formats.text_layouts import MMPRM_MARKER, MMPRM_PROCESS, MMPRM_QUESTION
-from hf_bis.data.loading import regroup
-from hf_bis.data.recipe import FORMAT_VERSION
-from hf_bis.data.schema import image_parts, list_lengths, make_lists, single
-from hf_bis.errors import InputError, check_choice
+from hf_bis.data.formats.outputs import Output, mmprm_records, stepwise_rows
+from hf_bis.data.formats.rollout_layouts import MMPRM_MARKER
+from hf_bis.data.provenance import FORMAT_VERSION
+from hf_bis.data.sources.image_roots import VERSION_KEY
+from hf_bis.data.sources.records import table_records
+from hf_bis.images.columns import image_parts, roots_in, with_images, written_paths
+from hf_bis.images.embedding import embedded
+from hf_bis.images.pictures import open_image
+from hf_bis.images.references import RootSpec
+from hf_bis.io.arrow import make_lists, regroup, with_column, write_stream
 from hf_bis.io.atomic import whole_file
 from hf_bis.io.processes import running
 
-Format = Literal["hf-bis", "mmprm", "stepwise"]
-Labels = Literal["hard", "soft"]
 Part = Callable[[], Iterable[pa.Table]]
 
-FORMATS = ("hf-bis", "mmprm", "stepwise")
-ROW_GROUP_BYTES = 16 << 20
+_ROW_GROUP_BYTES = 16 << 20
 
 
-@dataclass(frozen=True)
-class Output:
-    """A file to write and its format. Its suffix chooses between Parquet and JSON Lines."""
+@dataclass
+class _Notes:
+    """Each source with each root of its images, and how many texts held the mmprm marker."""
 
-    path: Path
-    format: Format = "hf-bis"
-    labels: Labels = "hard"
-    label_threshold: float = 0.0
-
-    def __post_init__(self) -> None:
-        check_choice("format", self.format, FORMATS)
-        check_choice("labels", self.labels, ("hard", "soft"))
-        if not 0 <= self.label_threshold < 1:
-            raise InputError(f"label_threshold is {self.label_threshold}; it must be at least 0 and below 1.")
-        endings = (".parquet", ".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz")
-        if self.path.suffix and not self.path.name.lower().endswith(endings):
-            raise InputError(f"The output {self.path} must end in .parquet, .jsonl or .jsonl.gz.")
-        if self.format == "mmprm" and self.is_parquet:
-            raise InputError("The mmprm format is JSON Lines; give an output that ends in .jsonl.")
-        if self.format == "stepwise" and self.labels == "soft":
-            raise InputError("The stepwise format holds hard labels only.")
-
-    @property
-    def is_parquet(self) -> bool:
-        """Whether the file is Parquet."""
-        return self.path.suffix.lower() == ".parquet" or (not self.path.suffix and self.format == "hf-bis")
+    roots: set[tuple[str, RootSpec]] = field(default_factory=set)
+    defused: int = 0
 
 
-def write_rollouts(parts: Sequence[Part], output: Output, num_proc: int, *, outdated: Path) -> set[str]:
+def write_rollouts(
+    parts: Sequence[Part], output: Output, num_proc: int, features: dict[str, Any] | None
+) -> set[tuple[str, RootSpec]]:
     """Write the tables of each part, in order. Parts are converted side by side, each into a file of its own.
 
-    Args:
-        parts: The rows.
-        output: Where and how to write them.
-        num_proc: How many parts to convert at once.
-        outdated: A file that describes the old output, removed just before the new one takes its place.
-
     Returns:
-        The sources whose embedded images became files beside the output.
+        Each source with each root of the images that the file only names.
     """
-    unpacked: set[str] = set()
+    notes: list[_Notes] = []
     with whole_file(output.path) as target:
         pieces = [target.with_name(f"{target.name}.{number}") for number in range(len(parts))]
         tasks = [partial(_write_part, part, output, piece) for part, piece in zip(parts, pieces, strict=True)]
-        defused = 0
 
-        def finished(results: Iterator[tuple[int, set[str]]]) -> Iterator[Path]:
-            nonlocal defused
-            for (count, sources), piece in zip(results, pieces, strict=True):
-                defused += count
-                unpacked.update(sources)
-                if piece.stat().st_size:
-                    yield piece
+        def finished(results: Iterator[_Notes]) -> Iterator[Path]:
+            for result, piece in zip(results, pieces, strict=True):
+                notes.append(result)
+                yield piece
                 piece.unlink()
 
-        with running(tasks, num_proc, "Writing") as results:
-            (_join_as_parquet if output.is_parquet else _join_lines)(finished(results), target)
-        outdated.unlink(missing_ok=True)
-    if defused:
+        with running(tasks, min(num_proc, len(tasks)), "Writing") as results:
+            if output.is_parquet:
+                batches = (batch for piece in finished(results) for batch in pa.ipc.open_stream(str(piece)))
+                write_parquet(target, map(pa.table, batches), features)
+            else:
+                _join_lines(finished(results), target)
+    if defused := sum(each.defused for each in notes):
         warnings.warn(
             f"{defused:,} texts held {MMPRM_MARKER}, which the mmprm format cannot escape; it is written as < prm>.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return unpacked
+    return {pair for each in notes for pair in each.roots}
 
 
-def write_parquet(path: Path, tables: Iterable[pa.Table], metadata: dict[Any, Any] | None = None) -> None:
-    """Write tables as one Parquet file that states its format version."""
+def write_parquet(path: Path, tables: Iterable[pa.Table], features: dict[str, Any] | None = None) -> None:
+    """Write tables as one Parquet file that states its format version. With `features`, `datasets` decodes images."""
     import pyarrow.parquet as pq
 
-    groups = regroup(tables, ROW_GROUP_BYTES)
-    first = next(groups)
-    schema = first.schema.with_metadata({**(metadata or {}), "hf_bis_format_version": str(FORMAT_VERSION)})
+    groups = regroup(tables, _ROW_GROUP_BYTES)
+    first, metadata = next(groups), {}
+    if features is not None:
+        from hf_bis.data.datasets_api import features_of
+
+        known = features_of(first.schema.remove_metadata())
+        known.update({name: each for name, each in features.items() if name in known and name != "images"})
+        metadata = known.arrow_schema.metadata
+    schema = first.schema.with_metadata({**metadata, VERSION_KEY: str(FORMAT_VERSION)})
     with pq.ParquetWriter(path, schema, use_dictionary=["source"], write_statistics=False) as writer:
         writer.write_table(first)
         for group in groups:
             writer.write_table(group)
-
-
-def _join_as_parquet(pieces: Iterator[Path], target: Path) -> None:
-    write_parquet(target, (pa.table(batch) for piece in pieces for batch in pa.ipc.open_stream(str(piece))))
 
 
 def _join_lines(pieces: Iterator[Path], target: Path) -> None:
@@ -122,82 +99,43 @@ def _join_lines(pieces: Iterator[Path], target: Path) -> None:
                 shutil.copyfileobj(stream, joined, 1 << 20)
 
 
-def _write_part(part: Part, output: Output, path: Path) -> tuple[int, set[str]]:
-    defused, arrow, unpacked = 0, None, set()
-    with path.open("wb") as stream:
-        for table in part():
-            if not output.is_parquet:
-                data, _, counts = image_parts(table)
-                if data.null_count < len(data):
-                    rows = np.repeat(np.arange(len(table)), counts)[np.asarray(data.is_valid())]
-                    unpacked.update(table["source"].take(rows).unique().to_pylist())
-                table = table.set_column(table.column_names.index("images"), "images", _image_paths(table, output.path))
-            if output.format == "mmprm":
-                records, count = _mmprm_records(table, output)
-                stream.write(msgspec.json.Encoder().encode_lines(records))
-                defused += count
-                continue
-            table = _stepwise(table, output) if output.format == "stepwise" else table
+def _write_part(part: Part, output: Output, path: Path) -> _Notes:
+    notes = _Notes()
+
+    def tables() -> Iterator[pa.Table]:
+        for table in embedded(part()) if output.embed_images else part():
+            notes.roots |= roots_in(table)
+            data, paths, counts = image_parts(table)
             if output.is_parquet:
-                arrow = arrow or pa.ipc.new_stream(stream, table.schema)
-                arrow.write_table(table)
+                table = with_images(table, data, written_paths(paths), counts)
             else:
-                stream.write(msgspec.json.Encoder().encode_lines(table.to_pylist()))
-        if arrow:
-            arrow.close()
-    return defused, unpacked
+                table = with_column(table, "images", make_lists(_as_text(data, written_paths(paths), output), counts))
+            yield stepwise_rows(table, output) if output.format == "stepwise" else table
+
+    if output.is_parquet:
+        write_stream(path, tables())
+        return notes
+    with path.open("wb") as stream:
+        for table in tables():
+            records, defused = mmprm_records(table, output) if output.format == "mmprm" else (table_records(table), 0)
+            stream.write(msgspec.json.Encoder().encode_lines(records))
+            notes.defused += defused
+    return notes
 
 
-def _image_paths(table: pa.Table, output: Path) -> pa.Array:
-    """Each row's image paths. JSON cannot hold embedded images, so those become files beside the output."""
-    data, paths, counts = image_parts(table)
-    if data.null_count < len(data):
-        names = paths.to_pylist()
-        for index, content in enumerate(data.to_pylist()):
-            if content is not None:
-                suffix = Path(names[index] or "").suffix
-                name = xxhash.xxh3_128_hexdigest(content) + (suffix if suffix[1:].isalnum() else "")
-                names[index] = f"{output.name}.images/{name}"
-                with whole_file(output.parent / names[index]) as file:
-                    file.write_bytes(content)
-        paths = pa.array(names, pa.string())
-    return make_lists(paths, counts)
-
-
-def _labels(table: pa.Table, output: Output) -> pa.ListArray:
-    scores = pc.list_flatten(table["mc_scores"])
-    labels = scores if output.labels == "soft" else pc.greater(scores, output.label_threshold)
-    return make_lists(labels, list_lengths(table["mc_scores"]))
-
-
-def _stepwise(table: pa.Table, output: Output) -> pa.Table:
-    columns = {"prompt": table["question"], "completions": table["steps"], "labels": _labels(table, output)}
-    return pa.table(columns | {"images": table["images"], "source": table["source"]})
-
-
-class _Turn(msgspec.Struct, gc=False):
-    speaker: str = msgspec.field(name="from")
-    value: Any = None
-
-
-def _mmprm_records(table: pa.Table, output: Output) -> tuple[list[dict[str, Any]], int]:
-    counts = list_lengths(table["steps"])
-    question, steps = single(table["question"]), single(table["steps"]).flatten()
-    texts, defused = _mmprm_texts(question, steps, counts), 0
-    if sum(map(str.count, texts, repeat(MMPRM_MARKER))) != len(steps):
-        defused = sum(pc.match_substring(each, MMPRM_MARKER).true_count for each in (question, steps))
-        question, steps = (pc.replace_substring(each, MMPRM_MARKER, "< prm>") for each in (question, steps))
-        texts = _mmprm_texts(question, steps, counts)
-    labels = _labels(table, output).cast(pa.list_(pa.float64())).to_pylist()
-    records = []
-    for images, text, scores in zip(single(table["images"]).to_pylist(), texts, labels, strict=True):
-        turns = (_Turn("human", text), _Turn("gpt", scores))
-        image = images[0] if len(images) == 1 else images
-        records.append({"image": image, "conversations": turns} if images else {"conversations": turns})
-    return records, defused
-
-
-def _mmprm_texts(question: pa.Array, steps: pa.Array, counts: np.ndarray) -> list[str]:
-    process = pc.binary_join(make_lists(pc.utf8_trim_whitespace(steps), counts), f"{MMPRM_MARKER}\n\n")
-    pieces = (MMPRM_QUESTION, pc.utf8_trim_whitespace(question), MMPRM_PROCESS, process, MMPRM_MARKER)
-    return pc.binary_join_element_wise(*pieces, "").to_pylist()
+def _as_text(data: pa.Array, paths: pa.Array, output: Output) -> pa.Array:
+    """JSON cannot hold bytes, so embedded images become data URIs, or files beside the output."""
+    if data.null_count == len(data):
+        return paths
+    names = paths.to_pylist()
+    for index, content in enumerate(data.to_pylist()):
+        if content is not None and output.embed_images and output.format != "mmprm":
+            kind = str(open_image(content, "").format).lower()
+            names[index] = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+        elif content is not None:
+            suffix = Path(names[index] or "").suffix
+            name = xxhash.xxh3_128_hexdigest(content) + (suffix if suffix[1:].isalnum() else "")
+            names[index] = f"{output.path.name}.images/{name}"
+            with whole_file(output.path.parent / names[index]) as file:
+                file.write_bytes(content)
+    return pa.array(names, pa.string())

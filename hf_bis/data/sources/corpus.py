@@ -1,129 +1,172 @@
-"""A corpus: the files that the user named, how to read them, and where their images are."""
+"""A corpus: the files that the user named, read side by side."""
 
 import warnings
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
-from hf_bis.data.formats.columns import ColumnMap, check_mapped_columns
-from hf_bis.data.formats.decoding import columns_in
-from hf_bis.data.recipe import read_recipe
-from hf_bis.data.sources.finding import DataFile, Inputs, Which, find_inputs
+import msgspec
+import xxhash
+
+from hf_bis.data.formats.columns import check_mapped_columns
+from hf_bis.data.formats.other_columns import common_types
+from hf_bis.data.hashes import Checksum
+from hf_bis.data.provenance import InputFile, Provenance, Reading, Recipe, read_recipe
+from hf_bis.data.sources.finding import Found
+from hf_bis.data.sources.image_roots import (
+    checked_roots,
+    default_roots,
+    fetch_private_images,
+    given_roots,
+    image_location,
+)
+from hf_bis.data.sources.options import ReadOptions
 from hf_bis.data.sources.records import read_records
-from hf_bis.data.sources.rollout_file import FileReport, OnInvalid, RolloutFile
-from hf_bis.data.sources.splits import RECIPE_SUFFIX
-from hf_bis.data.sources.subsets import recall_roots
-from hf_bis.errors import InputError, MissingFileError, check_choice
-from hf_bis.images.references import RootSpec, distinguishing_depth
-from hf_bis.io.atomic import StrPath
-from hf_bis.io.processes import default_num_proc
+from hf_bis.data.sources.rollout_file import FileReport, RolloutFile, skipped_warning
+from hf_bis.data.sources.subsets import recipe_of
+from hf_bis.errors import InputError
+from hf_bis.io.processes import default_num_proc, running
+
+Result = TypeVar("Result")
+
+_WORTH_SPANS = 32 << 20
 
 
-def image_location(images: StrPath) -> str:
-    """The folder or zip file that the user gave as the image root."""
-    path = Path(images).expanduser()
-    if not path.exists():
-        raise MissingFileError(f"--images names {images}, which does not exist.")
-    return str(path.resolve())
+@dataclass(frozen=True)
+class FileFacts:
+    """The sum of a file's reports."""
+
+    digest: str | None
+    rows: int
+    skipped: int
+    first_skipped: str
+
+
+@dataclass(frozen=True)
+class Pass(Generic[Result]):
+    """One file's share of a pass: each of its spans with its report and what was made of it."""
+
+    facts: FileFacts
+    spans: list[tuple[RolloutFile, FileReport, Result]]
 
 
 class Corpus:
-    """Rollout files that are found but not yet read. The arguments are those of `load_rollouts`."""
+    """Rollout files that are found but not yet read.
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        *,
-        images: StrPath | None = None,
-        columns: ColumnMap | None = None,
-        on_invalid: OnInvalid = "error",
-        num_proc: int | None = None,
-        **which: Any,
-    ) -> None:
-        check_choice("on_invalid", on_invalid, ("error", "skip"))
-        self.images = None if images is None else image_location(images)
-        self.columns, self.on_invalid = dict(columns or {}), on_invalid
-        self.inputs = find_inputs(inputs, Which(**which))
-        self.files = [RolloutFile(file, self.columns, on_invalid) for each in self.inputs for file in each.files]
-        self.local_paths = {Path(each.file.location) for each in self.files if not each.file.is_remote}
-        self.num_proc = num_proc or default_num_proc(sum(path.stat().st_size for path in self.local_paths))
-        self._stamps = self.stamps()
-        self._recipe = self._stored_recipe()
-        if any(self.columns.values()):
-            batches = [next(read_records(each.file), None) for each in self.files]
-            if present := dict.fromkeys(name for batch in batches if batch for name in columns_in(batch, sample=256)):
-                check_mapped_columns(self.columns, present, self.name)
+    Attributes:
+        stamps: For each local file, values that change when it does.
+    """
 
-    @property
-    def name(self) -> str:
-        """What messages call the corpus."""
-        return ", ".join(each.origin.get("repo_id") or each.origin["path"] for each in self.inputs)
+    def __init__(self, found: list[Found], options: ReadOptions) -> None:
+        self.found, self.options = found, options
+        self.name = ", ".join(str(each.input.repo_id or each.input.path) for each in found)
+        files = [file for each in found for file in each.files]
+        self.stamps = {file.location: _stamp(file.location) for file in files if not file.remote}
+        self._bytes = sum(size for size, *_ in self.stamps.values())
+        self.num_proc = options.num_proc or default_num_proc(self._bytes)
+        self._images = None if options.images is None else image_location(options.images)
+        if any((options.columns or {}).values()):
+            heads = filter(None, (next(read_records(file), None) for file in files))
+            if present := dict.fromkeys(name for head in heads for name in head.columns()):
+                check_mapped_columns(options.columns, present, self.name)
+        self.files = [RolloutFile(file, options, default_roots(file)) for file in files]
+        if self._images:
+            roots = given_roots(self.files, self._images)
+            self.files = [replace(each, roots=own) for each, own in zip(self.files, roots, strict=True)]
+        if options.keep_columns:
+            with running([each.other_types for each in self.files], self.num_proc, "Reading columns") as types:
+                others = common_types((field for each in types for field in each), options.keep_columns, self.name)
+            self.files = [replace(each, others=tuple(others)) for each in self.files]
 
-    def stamps(self) -> dict[str, tuple[int, ...]]:
-        """For each local file, values that change when it does."""
-        stats = {str(path): path.stat() for path in self.local_paths}
-        return {path: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for path, stat in stats.items()}
+    @cached_property
+    def dataset_files(self) -> list[RolloutFile]:
+        """The files, for rows whose pictures may be opened later and by anyone."""
+        for repo in [] if self._images else filter(None, (each.repo for each in self.found)):
+            fetch_private_images(repo)
+        return [replace(each, roots=checked_roots(each)) for each in self.files]
+
+    def read(
+        self, files: Sequence[RolloutFile], work: Callable[[RolloutFile, FileReport], Result], description: str
+    ) -> list[Pass[Result]]:
+        """Do `work`, which reads a file through, on all cores. A large file of JSON lines is divided among them."""
+        digests = {number: xxhash.xxh3_128() for number, each in enumerate(files) if self._is_divided(each)}
+        spans: list[tuple[int, RolloutFile]] = []
+
+        def tasks() -> Iterator[Callable[[], tuple[FileReport, Result]]]:
+            for number, file in enumerate(files):
+                for span in file.spans(digests[number]) if number in digests else [file]:
+                    spans.append((number, span))
+                    yield partial(_reported, work, span)
+
+        with running(tasks(), self.num_proc if digests else min(self.num_proc, len(files)), description) as finished:
+            results = list(finished)
+        shares: list[list[tuple[RolloutFile, FileReport, Result]]] = [[] for _ in files]
+        for (number, span), result in zip(spans, results, strict=True):
+            shares[number].append((span, *result))
+        return [
+            Pass(_facts(share, digests[number].hexdigest() if number in digests else None), share)
+            for number, share in enumerate(shares)
+        ]
 
     def check_unchanged(self) -> None:
         """Raise if a file has changed since the corpus was opened."""
-        if changed := [path for path, stamp in self.stamps().items() if stamp != self._stamps[path]]:
+        if changed := [path for path, stamp in self.stamps.items() if stamp != _stamp(path)]:
             raise InputError(f"{changed[0]} changed while it was in use; run the selection again.")
 
-    def roots(self, file: DataFile) -> tuple[RootSpec, dict[str, RootSpec]]:
-        """The image root of a file's rows, and the roots of the sources in it that have their own."""
-        known = {} if file.is_remote or file.member else recall_roots(Path(file.location))
-        if self.images:
-            # A subset may hold just one of two paths that only its whole corpus shows to be alike.
-            depth = max([self._depth, *(root.depth for root in known.values())])
-            return RootSpec(self.images, depth), {}
-        return RootSpec(file.image_root), known
-
-    def origin(self, reports: list[FileReport] | None) -> dict[str, Any]:
-        """Where the rows came from, for a recipe. With the `reports` of a whole pass, also refuse or warn."""
-        described = iter(reports or [])
-        inputs = []
-        for each in self.inputs:
-            entry = {key: value for key, value in each.origin.items() if key != "recipe_file"}
-            entry["files"] = [
-                {
-                    "name": Path(file.name).name,
-                    "xxh3_128": None if file.is_remote else report.digest,
-                    "rows": report.rows,
-                }
-                for file, report in zip(each.files, described, strict=False)
-            ]
-            inputs.append(entry)
-        skipped = sum(len(report.skipped) for report in reports or [])
-        if skipped:
-            first = next(report for report in reports or [] if report.skipped)
-            warnings.warn(first.describe_skipped(skipped), stacklevel=3)
-        self._warn_of_shared_stems()
-        if reports is not None and not any(report.rows for report in reports):
+    def provenance(self, facts: list[FileFacts] | None = None, checksums: Iterable[Checksum] = ()) -> Provenance:
+        """Where the rows came from. With the `facts` of each file from a whole pass, also refuse or warn."""
+        known, inputs = iter(facts or [FileFacts(None, 0, 0, "")] * len(self.files)), []
+        for each in self.found:
+            pairs = zip(each.files, known, strict=False)
+            files = [InputFile(file.path.name, own.digest, own.rows, file.source) for file, own in pairs]
+            inputs.append(msgspec.structs.replace(each.input, files=files))
+        if skipped := sum(each.skipped for each in facts or ()):
+            first = next(each.first_skipped for each in facts or () if each.skipped)
+            warnings.warn(skipped_warning(skipped, first), stacklevel=4)
+        if facts is not None and not any(each.rows for each in facts):
             raise InputError(f"{self.name} holds no rollouts.")
-        read = {"columns": self.columns, "on_invalid": self.on_invalid, "images": self.images}
-        files = sorted(map(str, self.local_paths))
-        return {"inputs": inputs, "read": read, "skipped": skipped, "local_files": files, "selected_by": self._recipe}
+        options = self.options
+        reading = Reading(dict(options.columns or {}), options.on_invalid, self._images, options.keep_columns)
+        return Provenance(
+            inputs, reading, sorted(self.stamps), skipped, self._recipe(facts), sum(checksums, Checksum())
+        )
 
-    def _warn_of_shared_stems(self) -> None:
-        first: dict[str, str] = {}
-        for file in (each.file for each in self.files if "-of-" not in Path(each.file.name).name):
-            if first.setdefault(file.stem, file.name) != file.name:
-                warnings.warn(
-                    f"{first[file.stem]} and {file.name} have the same stem, so rows of theirs that name no source are "
-                    "ranked together. Rename one to keep them apart.",
-                    stacklevel=4,
-                )
-                return
+    def _recipe(self, facts: list[FileFacts] | None) -> Recipe | None:
+        """The recipe that made this corpus, if it is one stored subset as that was written."""
+        stored = self.found[0].recipe if len(self.found) == 1 else None
+        recipe = read_recipe(stored) if stored else recipe_of(self.files[0].file) if len(self.files) == 1 else None
+        if recipe is None or facts is None:
+            return recipe
+        digests, written = [each.digest for each in facts], recipe.output and recipe.output.files
+        if sum(each.rows for each in facts) == recipe.subset.rows and (
+            not written or None in digests or written == digests
+        ):
+            return recipe
+        warnings.warn(f"{self.name} was changed after its recipe was written, so that no longer counts.", stacklevel=5)
+        return None
 
-    @cached_property
-    def _depth(self) -> int:
-        paths = {path for each in self.files for path in replace(each, on_invalid="skip").absolute_image_paths()}
-        return distinguishing_depth(paths) if paths else 0
+    def _is_divided(self, each: RolloutFile) -> bool:
+        size = self.stamps[each.file.location][0] if each.file.is_plain and self.num_proc > 1 else 0
+        is_large = size > max(_WORTH_SPANS, self._bytes / self.num_proc / 4)
+        return is_large and getattr(next(read_records(each.file), None), "offsets", None) is not None
 
-    def _stored_recipe(self) -> dict[str, Any] | None:
-        """The recipe that made this corpus, if it is one stored subset."""
-        origin = self.inputs[0].origin
-        beside = [Path(f"{path}{RECIPE_SUFFIX}") for path in self.local_paths if len(self.files) == 1]
-        paths = [Path(origin["recipe_file"])] if "recipe_file" in origin and len(self.inputs) == 1 else beside
-        return next((read_recipe(path) for path in paths if path.is_file()), None)
+
+def _reported(work: Callable[[RolloutFile, FileReport], Result], span: RolloutFile) -> tuple[FileReport, Result]:
+    return (report := FileReport()), work(span, report)
+
+
+def _facts(share: list[tuple[RolloutFile, FileReport, Result]], digest: str | None) -> FileFacts:
+    reports = [report for _, report, _ in share]
+    return FileFacts(
+        None if share[0][0].file.remote else digest or reports[0].digest,
+        sum(report.rows for report in reports),
+        sum(len(report.skipped) for report in reports),
+        next((report.first_skipped for report in reports if report.skipped), ""),
+    )
+
+
+def _stamp(path: str) -> tuple[int, ...]:
+    stat = Path(path).stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino

@@ -1,120 +1,112 @@
-"""Which files of a dataset folder or repo make up a config and a split."""
+"""Which split a file is in, and which split is read."""
 
 import re
-import warnings
+from collections.abc import Collection
 from fnmatch import fnmatchcase
-from typing import Any
+from posixpath import commonpath
+from typing import Any, Literal
 
 from hf_bis.errors import InputError
 
-RECIPE_SUFFIX = ".recipe.json"
+# What the rows are for. Curation takes a corpus that has only a test split; training does not.
+Purpose = Literal["curation", "training", "evaluation"]
+Splits = dict[str, list[str]]
 
-_DATA = re.compile(r"\.((jsonl|ndjson|json)(\.gz)?|parquet|arrow|zip)$", re.IGNORECASE)
-_NOT_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX/|(state|dataset_infos?|dataset_dict)\.json$|images\.zip$|cache-\w+\.arrow$)"
-    r"|\.recipe\.json$"
-)
-_SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*\.parquet$")
-
-
-def is_data_file(name: str) -> bool:
-    """Whether a path inside a folder, zip file or repo can hold records."""
-    return bool(_DATA.search(name)) and not _NOT_DATA.search(name)
-
-
-def split_card(card: str) -> tuple[dict[str, Any], str]:
-    """The YAML header of a Hub card, and the text after it."""
-    match = re.match(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*(\r?\n|\Z)", card, re.DOTALL | re.MULTILINE)
-    if not match:
-        return {}, card
-    import yaml
-
-    try:
-        header = yaml.safe_load(match[1])
-    except yaml.YAMLError as error:
-        raise InputError(f"The header of README.md is not valid YAML: {error}") from error
-    return header if isinstance(header, dict) else {}, card[match.end() :]
+# The words of `datasets`, to which a test holds them, and MathVista's. A name that has several is in the first split.
+_KEYWORDS = {
+    "test": ("test", "testing", "eval", "evaluation"),
+    "testmini": ("testmini",),
+    "validation": ("validation", "valid", "dev", "val"),
+    "train": ("train", "training"),
+}
+_HELD_OUT = tuple(_KEYWORDS)[:-1]
+_SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
 
 
-def choose_files(
-    where: str, listed: list[str], card: str, config_name: str | None, split: str | None
-) -> tuple[list[str], dict[str, Any]]:
-    """The sorted data files to read out of `listed`, and the config, split and licence that they come under."""
-    header, _ = split_card(card)
-    origin: dict[str, Any] = {key: header[key] for key in ("license", "license_name", "license_link") if key in header}
-    names = sorted(filter(is_data_file, listed))
-    listed_configs = header.get("configs") or []
-    if not all(isinstance(config, dict) for config in listed_configs):
-        raise InputError(f"In the README.md of {where}, configs must be a list of mappings.")
-    configs = {config.get("config_name", "default"): config for config in listed_configs}
-    splits: dict[str, list[str]] = {}
-    if configs or config_name not in (None, "default"):
-        default = next((name for name, config in configs.items() if config.get("default")), "default")
-        origin["config_name"] = _pick(where, "config", config_name, default, list(configs))
-        config = configs[origin["config_name"]]
-        names = [name for name in names if name.startswith(config.get("data_dir", ""))]
-        splits = _declared_splits(config, names)
-    if not splits:
-        names = _without_by_products(names, listed)
-        splits = _implied_splits(names, saved="dataset_dict.json" in listed)
-    if splits:
-        origin["split"] = _pick(where, "split", split, "train", list(splits))
-        return splits[origin["split"]], origin
-    # VisualPRM400K has "train" in only some of its file names, and all of it is for training.
-    if split == "train" or (not split and any(re.search(r"(^|/)train[-_./]", name) for name in names)):
-        names = [name for name in names if not re.search(r"(^|/)(test|val|validation|dev|eval)[-_./]", name)]
-    elif split:
-        names = [name for name in names if re.search(rf"(^|[-_./]){re.escape(split)}[-_./]", name)]
-    if split and not names:
-        raise InputError(f"{where} has no files of the split {split}.")
-    return names, origin | ({"split": split} if split else {})
+def split_of(name: str) -> str | None:
+    """The split that a relative path names, in any letter case, if it names one."""
+    words = _words(name)
+    known = next((split for split, keywords in _KEYWORDS.items() if words & {*keywords}), None)
+    return known or ((match := _SHARD.fullmatch(name)) and match[1])
 
 
-def _pick(where: str, kind: str, wanted: str | None, default: str, choices: list[str]) -> str:
-    name = wanted or (choices[0] if len(choices) == 1 else default)
-    if name not in choices:
-        raise InputError(f"{where} has no {kind} {name!r}. Pass --{kind} with one of: {', '.join(choices) or 'none'}.")
-    return name
-
-
-def _declared_splits(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
-    entries = config.get("data_files") or []
-    splits: dict[str, list[str]] = {}
-    folder = f"{config['data_dir'].rstrip('/')}/" if config.get("data_dir") else ""
-    for entry in [entries] if isinstance(entries, str) else entries:
-        split, paths = ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
-        patterns = [folder + path.replace("**/", "*") for path in ([paths] if isinstance(paths, str) else paths)]
-        matches = [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
-        splits[split] = [*splits.get(split, []), *matches]
+def implied_splits(names: Collection[str]) -> Splits:
+    """Files by their names. One that names no split is for training, as most of VisualPRM400K's are."""
+    # A folder that holds everything, like eval_data/ in a zip file, must not hide the splits inside it.
+    shared = len(commonpath(names)) if len(names) > 1 else 0
+    inner = {name: split_of(name[shared:]) for name in names}
+    splits: Splits = {}
+    for name in names:
+        splits.setdefault((inner[name] if any(inner.values()) else split_of(name)) or "train", []).append(name)
     return splits
 
 
-def _implied_splits(names: list[str], *, saved: bool) -> dict[str, list[str]]:
-    splits: dict[str, list[str]] = {}
-    for name in names:
-        if saved:
-            splits.setdefault(name.partition("/")[0], []).append(name)
-        elif match := _SHARD.search(name):
-            splits.setdefault(match[1], []).append(name)
-    return splits if saved or ("train" in splits and sum(map(len, splits.values())) == len(names)) else {}
+def declared_patterns(config: dict[str, Any]) -> Splits:
+    """The patterns of each split of a card's config, from the top of the repo."""
+    from hf_bis.data.datasets_api import sanitize_patterns
+
+    folder = f"{config['data_dir'].rstrip('/')}/" if config.get("data_dir") else ""
+    try:
+        patterns = sanitize_patterns(config["data_files"]) if config.get("data_files") else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The data_files in README.md are malformed: {error}") from error
+    return {split: [(folder + each).removeprefix("./") for each in own] for split, own in patterns.items()}
 
 
-def _without_by_products(names: list[str], listed: list[str]) -> list[str]:
-    """Leave out a second copy of the annotations, and subsets that were written beside their corpus."""
-    for annotations in ([name for name in names if name.startswith("annotations/")], {"annotations.zip"} & {*names}):
-        if annotations:
-            names = list(annotations)
-            break
-    return without_subsets(names, listed)
+def declared_splits(config: dict[str, Any], names: Collection[str]) -> Splits:
+    """The files of each split of a card's config; nothing if it leaves them to their names."""
+    return {
+        split: [name for name in names if any(_matches(name.split("/"), each.split("/")) for each in patterns)]
+        for split, patterns in declared_patterns(config).items()
+    }
 
 
-def without_subsets(names: list[str], listed: list[str]) -> list[str]:
-    """The names that have no recipe among `listed`, unless all have one."""
-    recipes = {name for name in listed if name.endswith(RECIPE_SUFFIX)}
-    subsets = {name for name in names if name + RECIPE_SUFFIX in recipes}
-    if not subsets or len(subsets) == len(names):
-        return names
-    warnings.warn(
-        f"Not read, because they are subsets: {', '.join(sorted(subsets))}. Name one to read it.", stacklevel=2
-    )
-    return [name for name in names if name not in subsets]
+def choose_config(where: str, header: dict[str, Any], wanted: str | None) -> dict[str, Any]:
+    """The config that a card's header gives under that name, or by default; nothing if it has none."""
+    listed = header.get("configs") or []
+    if not all(isinstance(config, dict) for config in listed):
+        raise InputError(f"In the README.md of {where}, configs must be a list of mappings.")
+    configs = {config.get("config_name", "default"): config for config in listed}
+    if not configs and wanted in (None, "default"):
+        return {}
+    marked = next((name for name, config in configs.items() if config.get("default") or len(configs) == 1), "default")
+    if (name := wanted or marked) not in configs:
+        raise InputError(f"{where} has no config {name!r}. Pass --config with one of: {', '.join(configs) or 'none'}.")
+    return configs[name] | {"config_name": name}
+
+
+def choose_split(where: str, splits: Splits, wanted: str | None, purpose: Purpose) -> tuple[str, list[str]]:
+    """The name and the files of the split to read. `all` is every split, and `a+b` two."""
+    wanted = wanted or _default(splits, purpose)
+    files: list[str] = []
+    for split in splits if wanted == "all" else wanted.split("+"):
+        own = splits.get(split) or splits.get(split_of(split) or "")
+        named = [] if split == "train" else [name for each in splits.values() for name in each if split in _words(name)]
+        if not (own or named or wanted == "all"):
+            choices = ", ".join([*splits, "all"])
+            raise InputError(f"{where} has no split {split!r}. Pass --split (split= in Python) with one of: {choices}.")
+        files += own or named
+    return wanted, list(dict.fromkeys(files))
+
+
+def _default(splits: Splits, purpose: Purpose) -> str:
+    kinds = {split: split_of(split) for split in splits}
+    if purpose == "evaluation":
+        held_out = (split for kind in _HELD_OUT for split in splits if kinds[split] == kind)
+        best = "test" if "test" in splits else next(held_out, None)
+        return best or "+".join(split for split in splits if kinds[split] != "train") or "+".join(splits)
+    if len(splits) == 1 and (purpose == "curation" or {*kinds.values()}.isdisjoint(_HELD_OUT)):
+        return next(iter(splits))
+    return "train"
+
+
+def _words(name: str) -> set[str]:
+    return {*re.split(r"[-._ 0-9/]", name.lower()), *re.split(r"[-./]", name)}
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    if not parts or not pattern:
+        return not parts and not pattern
+    if pattern[0] == "**":
+        return len(pattern) == 1 or _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

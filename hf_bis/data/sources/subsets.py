@@ -1,49 +1,84 @@
-"""Remembers where the images of a subset that this user wrote are.
+"""Where the pictures of a stored subset are.
 
-The record lives in the user's cache, not beside the subset, because a file from someone else must not be able to
-name the folder that its images are read from.
+Its recipe says so. But a file from someone else must not name the folder that is read, so the recipe is believed only
+if it is signed with this user's key.
 """
 
+import hmac
 import os
+import secrets
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import xxhash
 
-from hf_bis.data.sources.finding import DataFile
-from hf_bis.images.references import SEVERAL_ROOTS, RootSpec
-from hf_bis.io.atomic import write_json
+from hf_bis.data.provenance import RECIPE_SUFFIX, Recipe, Written, read_recipe
+from hf_bis.data.sources.files import DataFile, local_file
+from hf_bis.images.references import NOWHERE, RootSpec
+from hf_bis.io.atomic import staging_folder
+
+ImageRoots = dict[str, RootSpec]
 
 
-def remember_roots(subset: Path, roots: set[tuple[str, RootSpec]], *, keeps_sources: bool) -> None:
-    """Record the image roots of the file `subset` as it is now.
-
-    Args:
-        subset: The file.
-        roots: Pairs of a source and a root.
-        keeps_sources: Whether the file names its rows' sources. If not, they will all load under its stem.
-    """
-    by_source: dict[str, RootSpec] = {}
-    for source, root in roots:
-        name = source if keeps_sources else DataFile(subset.name, "", "").stem
+def roots_by_source(pairs: set[tuple[str, RootSpec]], *, keeps_sources: bool) -> ImageRoots:
+    """`Written.image_roots` for rows with these sources and roots."""
+    roots: ImageRoots = {}
+    by_source = keeps_sources and len({root for _, root in pairs}) > 1
+    for source, root in pairs:
+        name = source if by_source else ""
         # Paths are written without their root, so under two roots either could be the wrong picture.
-        by_source[name] = root if by_source.get(name, root) == root else SEVERAL_ROOTS
-    # Without the record the user passes --images, so a read-only cache is no reason to fail.
+        roots[name] = root if roots.get(name, root) == root else NOWHERE
+    return dict(sorted(roots.items()))
+
+
+def sign(digest: str, roots: ImageRoots) -> str | None:
+    """This user's signature for a file's hash and its image roots. None where there is no key and none can be made."""
+    key = _home() / "key"
     with suppress(OSError):
-        write_json(_record(subset), by_source)
+        if not key.is_file():
+            with staging_folder(key.parent) as scratch, suppress(FileExistsError):
+                (scratch / "key").touch(0o600)
+                (scratch / "key").write_text(secrets.token_hex())
+                # Unlike a rename, this fails if another process has made one meanwhile.
+                key.hardlink_to(scratch / "key")
+        return hmac.new(key.read_bytes(), msgspec.json.encode([digest, roots]), "sha256").hexdigest()
+    return None
 
 
-def recall_roots(subset: Path) -> dict[str, RootSpec]:
-    """Each source's image root, if this user wrote `subset` and it has not changed since."""
-    record = _record(subset)
-    return msgspec.json.decode(record.read_bytes(), type=dict[str, RootSpec]) if record.is_file() else {}
+def recipe_of(file: DataFile) -> Recipe | None:
+    """The recipe that lies beside a file."""
+    path = Path(f"{file.location}{RECIPE_SUFFIX}")
+    return read_recipe(path) if not (file.remote or file.member) and path.is_file() else None
 
 
-def _record(subset: Path) -> Path:
+def trusted_roots(file: DataFile, recipe: Recipe | None) -> ImageRoots:
+    """Where a subset's pictures are, if that can be known."""
+    written = (recipe and recipe.output) or Written()
+    if written.signature:
+        signature = sign(file.digest(), written.image_roots)
+        return written.image_roots if signature == written.signature else {}
+    return _version_1_roots(file, recipe) if not (file.remote or file.member or written.files) else {}
+
+
+def _version_1_roots(file: DataFile, recipe: Recipe | None) -> ImageRoots:
+    """Version 1 kept them in a note in the user's cache. Without it, a corpus inside the subset's folder is safe."""
+    stat = Path(file.location).stat()
+    name = xxhash.xxh3_128_hexdigest(f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns}".encode())
+    if (note := _home() / "image_roots" / f"{name}.json").is_file():
+        roots = msgspec.json.decode(note.read_bytes(), type=ImageRoots)
+        return roots_by_source({*roots.items()}, keeps_sources=True)
+    if not recipe or len(recipe.inputs) != 1 or not recipe.inputs[0].files:
+        return {}
+    corpus, first = Path(recipe.inputs[0].path or "/").resolve(), recipe.inputs[0].files[0]
+    root = Path(recipe.read.images or (corpus.parent if corpus.is_file() else corpus)).resolve()
+    if not all(each.is_relative_to(Path(file.location).parent) for each in (root, corpus)):
+        return {}
+    namesakes = [corpus] if corpus.is_file() else (path for path in corpus.rglob("*") if path.name == first.name)
+    return {"": RootSpec(str(root))} if any(local_file(path).digest() == first.xxh3_128 for path in namesakes) else {}
+
+
+def _home() -> Path:
     # huggingface_hub's rule for its home, without the fifth of a second that importing it takes.
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    stat = subset.stat()
-    # A rename keeps all three, so the subset can move within its file system.
-    key = xxhash.xxh3_128_hexdigest(f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns}".encode())
-    return Path(home).expanduser() / "hf_bis" / "image_roots" / f"{key}.json"
+    return Path(home).expanduser() / "hf_bis"

@@ -1,0 +1,219 @@
+"""A subset holds what was shown, opens its own pictures or none, and carries only records that hold."""
+
+import os
+import random
+import shutil
+
+import pytest
+from datasets import Dataset, concatenate_datasets, load_dataset, load_from_disk
+
+from hf_bis import InputError, add_bis, load_image, load_rollouts, rebuild_selection, select
+from tests.samples import picture, png, raw_row, raw_rows, read_jsonl, write_corpus, write_jsonl
+from tests.test_stored_formats import STORED
+
+
+def corpus_of(folder, seed, count=12):
+    """Every such corpus has the same file names. A row's answer is the seed of its picture."""
+    rows = [row | {"answer": 100 * seed + number // 4} for number, row in enumerate(raw_rows(count, seed))]
+    write_jsonl(folder / "rows.jsonl", rows)
+    (folder / "images").mkdir()
+    for number in range(count // 4):
+        (folder / "images" / f"{number}.png").write_bytes(png(100 * seed + number))
+    return folder
+
+
+def has_own_pictures(dataset):
+    """Raises if a picture is not its row's. False if they are refused."""
+    try:
+        for row in dataset:
+            assert load_image(row["images"][0]).tobytes() == picture(int(row["answer"]), (40, 30)).tobytes()
+    except InputError as error:
+        assert "--images" in str(error)
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", ["subset.parquet", "subset.jsonl"])
+def test_touching_and_copying_give_the_subsets_own_pictures_or_none(tmp_path, name):
+    mine, other = corpus_of(tmp_path / "mine", 1), corpus_of(tmp_path / "deep" / "other", 2)
+    select(mine, 0.5).write(path := tmp_path / "out" / name)
+    os.utime(path, (0, 0))
+    assert has_own_pictures(load_rollouts(path))
+    assert has_own_pictures(load_rollouts(shutil.copytree(path.parent, tmp_path / "copy")))
+    assert not has_own_pictures(load_rollouts(shutil.copy(path, other)))
+    shutil.copy(f"{path}.recipe.json", other)
+    assert not has_own_pictures(load_rollouts(other / name))
+    assert has_own_pictures(load_rollouts(other / name, images=mine))
+
+
+def test_an_edited_recipe_or_subset_cannot_reach_other_files(tmp_path):
+    select(corpus_of(tmp_path / "mine", 1), 0.5).write(path := tmp_path / "out" / "subset.jsonl")
+    corpus_of(tmp_path / "private", 2)
+    for file, old, new in [(path.with_suffix(".jsonl.recipe.json"), "../mine", "../private"), (path, "0.png", "1.png")]:
+        file.write_text((text := file.read_text()).replace(old, new))
+        assert not has_own_pictures(load_rollouts(path))
+        file.write_text(text)
+
+
+@pytest.mark.parametrize("name", ["one.parquet", "one.jsonl.gz"])
+def test_embedding_writes_one_file_that_works_anywhere(cli, tmp_path, name):
+    corpus = corpus_of(tmp_path / "corpus", 1)
+    cli("select", corpus, "--fraction", 0.5, "--embed-images", "--output", name)
+    shutil.rmtree(corpus)
+    moved = shutil.copy(name, corpus_of(tmp_path / "other", 2))
+    assert has_own_pictures(load_rollouts(moved))
+    if name.endswith("parquet"):
+        assert Dataset.from_parquet(str(moved))[0]["images"][0].size == (40, 30)
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.jsonl"])
+def test_what_the_dataset_shows_is_written(tmp_path, name):
+    rows = Dataset.from_list([row | {"question_orig": "As it was", "image": None} for row in raw_rows(8)])
+    edited = rows.map(lambda row: {"question": "Edited", "grade": len(row["steps_with_score"])})
+    hidden = load_rollouts(corpus_of(tmp_path / "corpus", 1)).with_transform(
+        lambda batch: batch | {"question": ["[redacted]"] * len(batch["id"])}
+    )
+    in_place = select(tmp_path / "corpus", 0.5)
+    in_place.dataset.set_transform(hidden.format["format_kwargs"]["transform"])
+    for number, selection in enumerate(
+        [select(edited, 0.5), select(edited.to_iterable_dataset(), 0.5), select(hidden, 0.5), in_place]
+    ):
+        selection.write(path := tmp_path / str(number) / name)
+        written = read_jsonl(path) if name.endswith("jsonl") else Dataset.from_parquet(str(path)).to_list()
+        for shown, row in zip(selection.dataset, written, strict=True):
+            assert row["question"] == ("Edited" if number < 2 else "[redacted]")
+            assert all(row[key] == value for key, value in shown.items() if "image" not in key)
+        assert number < 2 or has_own_pictures(load_rollouts(path))
+
+
+def test_keeping_a_files_other_columns_whatever_their_types(cli, tmp_path):
+    write_jsonl(tmp_path / "in" / "a.jsonl", [raw_row([0.5], level=1, tikz=None, tag=7)])
+    write_jsonl(tmp_path / "in" / "b.jsonl", [raw_row([0.5], level=1.5, tikz="\\draw", tag=["x"], meta={"k": [1]})])
+    expected = {"level": [1, 1.5], "tikz": [None, "\\draw"], "tag": ["7", '["x"]'], "meta": [None, {"k": [1]}]}
+    assert load_rollouts("in", keep_columns=True).select_columns(list(expected)).to_dict() == expected
+    for options in ([], ["--format", "mmprm"]):
+        cli("select", "in", "--fraction", 1, "--keep-columns", "tikz,level", "--output", "out.jsonl", *options)
+        assert [(row["tikz"], "tag" in row) for row in read_jsonl(tmp_path / "out.jsonl")] == [(None, 0), ("\\draw", 0)]
+    assert list(rebuild_selection("out.jsonl.recipe.json").dataset["level"]) == [1, 1.5]
+    with pytest.raises(InputError, match="no column 'tix'"):
+        load_rollouts("in", keep_columns=["tix"])
+
+
+def test_a_dataset_loads_as_its_file_does(tmp_path):
+    corpus = corpus_of(tmp_path / "corpus", 1)
+    stock = load_dataset("json", data_files=str(corpus / "rows.jsonl"), split="train").rename_column("question", "ask")
+    loaded = load_rollouts(
+        stock.add_column("n", range(12)), images=corpus, columns={"question": "ask"}, keep_columns=True
+    )
+    assert list(loaded["n"]) == list(range(12))
+    assert has_own_pictures(loaded)
+    assert all(loaded[name] == load_rollouts(corpus)[name] for name in ("question", "steps", "mc_scores", "mc_samples"))
+
+
+@pytest.mark.parametrize("load", [load_rollouts, lambda path: Dataset.from_parquet(str(path))])
+def test_a_subset_is_not_replaced_by_a_selection_from_it_and_another(tmp_path, load):
+    for seed in (1, 2):
+        select(corpus_of(tmp_path / str(seed), seed), 1).write(tmp_path / f"{seed}.parquet")
+    both = concatenate_datasets([load(tmp_path / f"{seed}.parquet") for seed in (1, 2)])
+    with pytest.raises(InputError, match="overwrite an input"):
+        select(both, 0.2).write(tmp_path / "1.parquet")
+    for _ in range(2):
+        select(both, 0.2).write(tmp_path / "3.parquet")
+
+
+CHANGES = [{"scores": [0, 0.5]}, {"image": "images/1.png"}, {"answer": "other"}]
+
+
+@pytest.mark.parametrize("change", CHANGES, ids=str)
+def test_recipes_and_resumed_runs_notice_any_change(tiny, tmp_path, change):
+    from hf_bis import PRMTrainer
+    from tests.training.test_trainer import arguments
+
+    def train(rollouts, resume=None):
+        PRMTrainer(tiny("internvl"), arguments(tmp_path / "run", save_strategy="epoch"), rollouts).train(resume)
+
+    corpus, row = corpus_of(tmp_path / "corpus", 1), {"scores": [0.5, 0], "answer": "A"}
+    path = write_jsonl(corpus / "rows.jsonl", [raw_row(**row)])
+    recipes = [select(each, 1).recipe for each in (path, Dataset.from_list([raw_row(**row)]))]
+    train(load_rollouts(path))
+    write_jsonl(path, [raw_row(**row | change)])
+    for recipe in recipes:
+        with pytest.raises(InputError, match="not those in the recipe"):
+            rebuild_selection(recipe, path)
+    with pytest.raises(InputError, match="other rollouts"):
+        train(load_rollouts(path), True)
+
+
+def test_a_version_1_recipe_notices_a_change_by_the_files_hash(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    rows = read_jsonl(path := tmp_path / "corpus" / "source0.jsonl")
+    write_jsonl(path, [rows[0] | {"answer": "other"}, *rows[1:]])
+    with pytest.raises(InputError, match=r"source0\.jsonl has changed"):
+        rebuild_selection(tmp_path / "subset.jsonl.recipe.json")
+
+
+def test_a_recipe_says_whether_its_inputs_rebuild_it(tmp_path):
+    a, b = (load_rollouts(corpus_of(tmp_path / str(seed), seed)) for seed in (1, 2))
+    stream = load_rollouts(tmp_path / "1", streaming=True)
+    for rollouts in (a.map(add_bis).shuffle(0), stream, concatenate_datasets([a, b])):
+        selection = select(rollouts, 0.5)
+        assert not selection.recipe["changed"]
+        assert sorted(rebuild_selection(selection.recipe).dataset["steps"]) == sorted(selection.dataset["steps"])
+    relabelled = a.map(lambda row: {"mc_scores": row["mc_scores"][::-1]})
+    for rollouts in (a.select(range(9)), relabelled, stream.take(9), select(a, 0.5).dataset):
+        assert select(rollouts, 0.5).recipe["changed"]
+    assert select(a.shuffle(0), 0.5, ties="first").recipe["changed"]
+
+
+def test_saving_a_dataset_writes_no_local_path_into_its_info(tmp_path):
+    select(load_rollouts(write_corpus(tmp_path / "corpus")), 0.5).dataset.save_to_disk(tmp_path / "saved")
+    assert str(tmp_path) not in (tmp_path / "saved" / "dataset_info.json").read_text()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_chain_of_habits_keeps_the_rows_and_their_pictures(tmp_path, seed):
+    rng, corpora = random.Random(seed), [corpus_of(tmp_path / "corpora" / str(number), number) for number in (1, 2, 3)]
+    decoy = corpus_of(tmp_path / "decoy", 9)
+
+    def facts(rows):
+        return [
+            (row["question"], row["steps"], row["mc_scores"], row["answer"]) for row in rows.remove_columns("images")
+        ]
+
+    dataset = load_rollouts(corpora[0])
+    expected, findable = facts(dataset), True
+    for number in range(8):
+        habit, place = (
+            rng.choice(["shuffle", "filter", "map", "join", "save", "parquet", "write", "copy"]),
+            decoy / str(number),
+        )
+        if habit == "shuffle":
+            dataset = dataset.add_column("at", range(len(dataset))).shuffle(number)
+            expected, dataset = [expected[at] for at in dataset["at"]], dataset.remove_columns("at")
+        elif habit == "filter":
+            dataset = dataset.filter(lambda _, at: at != 1, with_indices=True, input_columns="id")
+            expected = expected[:1] + expected[2:]
+        elif habit == "map":
+            dataset = dataset.map(add_bis, batched=rng.random() < 0.5)
+        elif habit == "join" and findable:
+            more = load_rollouts(rng.choice(corpora)).map(lambda row: {"source": f"source {int(row['answer']) // 100}"})
+            dataset, expected = concatenate_datasets([dataset, more]), expected + facts(more)
+        elif habit == "save":
+            dataset.save_to_disk(place)
+            dataset = load_from_disk(shutil.copytree(place, f"{place}-copy"))
+        elif habit == "parquet":
+            dataset.to_parquet(f"{place}.parquet")
+            dataset = load_rollouts(f"{place}.parquet")
+            findable = has_own_pictures(dataset)
+        elif habit in ("write", "copy"):
+            path, embed = (
+                tmp_path / "out" / f"{number}{rng.choice(['.parquet', '.jsonl'])}",
+                findable and rng.random() < 0.5,
+            )
+            select(dataset, 1.0).write(path, embed_images=embed)
+            dataset = load_rollouts(shutil.copy(path, decoy) if habit == "copy" else path)
+            findable = has_own_pictures(dataset) if habit == "copy" and not embed else findable
+        assert facts(dataset) == expected, habit
+        assert has_own_pictures(dataset) == findable, habit
+        recipe = select(dataset, 0.5).recipe
+        assert recipe["changed"] or rebuild_selection(recipe).recipe["subset"] == recipe["subset"]

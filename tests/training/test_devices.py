@@ -26,10 +26,10 @@ def test_pixels_are_pinned_for_this_processs_gpu_when_asked(tiny, wanted, tmp_pa
     with (
         mock.patch.object(PRMTrainingArguments, "device", gpu),
         mock.patch("torch.cuda.device") as on_device,
-        mock.patch.object(torch.Tensor, "pin_memory", autospec=True, side_effect=lambda tensor: tensor) as pin,
+        mock.patch.object(torch.Tensor, "pin_memory") as pin,
     ):
-        next(iter(trainer.get_train_dataloader()))
-    assert pin.called == wanted
+        prefix = next(iter(trainer.get_train_dataloader())).packs[0].branches[0].prefix
+    assert (prefix.image_inputs["pixel_values"] is pin.return_value) == wanted
     assert {call.args for call in on_device.call_args_list} == ({(gpu,)} if wanted else set())
 
 

@@ -34,37 +34,36 @@ def peak_memory(command: list[Any]) -> float:
 
 def time_commands(corpus: Path, authors_script: str | None, repeats: int) -> None:
     """Whole processes, each writing 25% as mmprm records."""
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "subset.jsonl")
+    with tempfile.TemporaryDirectory(dir=corpus.parent) as name:
+        output, one_file, tenfold = Path(name, "subset.jsonl"), Path(name, "one.jsonl"), Path(name, "tenfold")
+        tenfold.mkdir()
+        with one_file.open("wb") as joined:
+            for path in sorted(corpus.glob("*.jsonl")):
+                joined.write(path.read_bytes())
+                for copy in range(10):
+                    (tenfold / f"{copy}-{path.name}").hardlink_to(path)
         options = ["--fraction", "0.25", "--format", "mmprm", "--output", output]
-        commands = {
-            "hf-bis select": [sys.executable, "-m", "hf_bis", "select", corpus, *options],
-            "plain json.loads": [sys.executable, plain_select.__file__, corpus, "0.25", output],
-        }
+        inputs = {"hf-bis select": corpus, "the same rows in one file": one_file, "ten times the corpus": tenfold}
+        ours = {name: [sys.executable, "-m", "hf_bis", "select", path, *options] for name, path in inputs.items()}
+        commands = ours | {"plain json.loads": [sys.executable, plain_select.__file__, corpus, "0.25", output]}
         if authors_script:
-            commands["authors' script"] = [
-                sys.executable,
-                authors_script,
-                "--annotations-dir",
-                corpus,
-                "--output",
-                output,
-            ]
+            flags = ["--annotations-dir", corpus, "--output", output]
+            commands["authors' script"] = [sys.executable, authors_script, *flags]
 
         def runner(command: list[Any]) -> Any:
             return lambda: (subprocess.run(command, check=True, capture_output=True), output.unlink())
 
         seconds = side_by_side({name: runner(command) for name, command in commands.items()}, repeats)
         for name, spent in seconds.items():
-            print(f"{name}: {spent:.2f} s ({spent / seconds['hf-bis select']:.1f}x)")
-        print(f"hf-bis select, peak memory of all processes: {peak_memory(commands['hf-bis select']):.0f} MiB")
+            memory = f", peak memory of all processes {peak_memory(ours[name]):.0f} MiB" if name in ours else ""
+            print(f"{name}: {spent:.2f} s ({spent / seconds['hf-bis select']:.2f}x){memory}", flush=True)
 
 
 def time_python(corpus: Path) -> None:
     """The Python interface, with no cached result."""
     import datasets
 
-    from hf_bis import add_bis, bis_filter, load_rollouts, select
+    from hf_bis import add_bis, bis_filter, load_rollouts, select, split_by_question
 
     def by_hand(row: dict[str, Any]) -> dict[str, float]:
         scores = row["mc_scores"]
@@ -102,6 +101,8 @@ def time_python(corpus: Path) -> None:
         once = {
             "filter(bis_filter, batched=True)": lambda: rollouts.filter(bis_filter(rollouts, 0.25), batched=True),
             "select(stream).dataset": lambda: select(load_rollouts(corpus, streaming=True), 0.25).dataset,
+            "select(deduplicate=True)": lambda: select(rollouts, 0.25, deduplicate=True),
+            "split_by_question": lambda: split_by_question(rollouts),
             "write Parquet": lambda: select(scored, 0.25).write(Path(datasets.config.HF_DATASETS_CACHE, "a.parquet")),
             "write_report": lambda: select(scored, 0.25).write_report(
                 Path(datasets.config.HF_DATASETS_CACHE, "a.html")

@@ -35,6 +35,15 @@ def test_a_version_1_subset_finds_its_pictures_by_the_note_that_was_written_with
     assert load_image(load_rollouts(path)[0]["images"][0]).size == (40, 30)
 
 
+def test_a_version_1_recipe_reads_the_files_that_it_lists_whatever_their_split(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "corpus" / "test").mkdir()
+    (tmp_path / "corpus" / "source1.jsonl").rename(tmp_path / "corpus" / "test" / "source1.jsonl")
+    shutil.copy(STORED / "corpus" / "source1.jsonl", tmp_path / "corpus" / "test" / "source0.jsonl")
+    rebuilt, then = (rebuild_selection(each / "subset.jsonl.recipe.json") for each in (tmp_path, STORED))
+    assert rebuilt.indices == then.indices
+
+
 def test_checkpoint_and_scores():
     problems, run = load_scored(str(STORED / "run"))
     model = ProcessRewardModel.from_pretrained(STORED / "model", dtype="float32")

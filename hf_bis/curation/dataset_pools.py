@@ -13,12 +13,12 @@ from hf_bis.curation.add_bis import attach_terms
 from hf_bis.curation.pools import Pool
 from hf_bis.curation.profile import Profile, join_profiles, profile_of
 from hf_bis.data.cache import described, provenance_of
-from hf_bis.data.dataset_rows import as_rollouts, as_shown, check_has_question, streamed_tables, tables_at, visible_rows
+from hf_bis.data.dataset_rows import as_rollouts, check_has_question, streamed_tables, tables_at, visible_rows
 from hf_bis.data.datasets_api import is_untouched
 from hf_bis.data.formats.other_columns import with_shown
 from hf_bis.data.formats.writers import Part
-from hf_bis.data.provenance import Provenance
-from hf_bis.data.questions import Question
+from hf_bis.data.provenance import Provenance, Written
+from hf_bis.data.shown import as_shown
 from hf_bis.errors import InputError
 
 
@@ -40,7 +40,12 @@ class DatasetPool(Pool):
     def __init__(self, dataset: Dataset) -> None:
         self.shown = as_shown(dataset)
         self.profile, self.features = _profile(*visible_rows(self.shown)), self.shown.features
-        self.provenance = provenance_of(dataset).as_of(self.profile.checksum(slice(None)))
+        self.provenance = provenance_of(dataset).as_of(self.profile.checksum(slice(None)), [*self.profile.by_source])
+        recipe = self.provenance.selected_by
+        # Version 1 has no hash of a subset's file, by which loading would have noticed an edit.
+        is_unchecked = recipe and recipe.format_version == 1 and (recipe.output or Written()).format == "hf-bis"
+        if recipe and is_unchecked and recipe.subset.digest != self.profile.digest(slice(None)).digest:
+            self.provenance = replace(self.provenance, selected_by=None)
 
     def parts(self, rows: np.ndarray, *, opened: bool) -> Sequence[Part]:
         check_has_question(self.shown)
@@ -50,9 +55,6 @@ class DatasetPool(Pool):
         for table, positions in tables_at(self.shown, rows):
             pairs = zip(table.to_pylist(), as_rollouts(table, positions)[0].to_pylist(), strict=True)
             yield from (own | rollout for own, rollout in pairs)
-
-    def questions(self, rows: np.ndarray) -> list[Question]:
-        return [(row["question"], row["images"]) for row in self.records(rows)]
 
     def dataset(self, rows: np.ndarray, alpha: float, provenance: Provenance) -> Dataset:
         kept = attach_terms(self.shown, self.profile.terms(alpha), alpha).select(rows)

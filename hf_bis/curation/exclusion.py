@@ -1,5 +1,6 @@
 """Finds the rollouts that a selection must not draw from: a benchmark's questions, and copies."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,45 +12,42 @@ from hf_bis.curation.pools import Pool
 from hf_bis.data.hashes import hash_texts, mix
 from hf_bis.data.problem_files import read_problems
 from hf_bis.data.problems import Problem
-from hf_bis.data.provenance import Exclusion, Input
-from hf_bis.data.questions import Question, among, plain_texts, question_groups
-from hf_bis.data.sources.finding import find_inputs, is_inputs
+from hf_bis.data.provenance import Exclusion
+from hf_bis.data.questions import Question, among, has_unknown_picture, plain_texts, question_groups
+from hf_bis.data.sources.finding import Found, find_inputs, is_inputs
 from hf_bis.data.sources.options import ReadOptions
 from hf_bis.errors import InputError
-from hf_bis.images.pictures import fingerprint
 
 
 def find_exclusion(pool: Pool, benchmark: Any, token: str | bool | None) -> Exclusion:
-    """Which of the pool's prompts are questions of a benchmark, given as `select` takes it."""
-    inputs, questions = _questions_of(benchmark, token)
-    rows, asked, shared = matching_rows(pool, questions)
-    known = {text for text, images in questions if None in map(fingerprint, images)} if len(asked) else set()
-    unsure = [
-        text
-        for (text, images), same in zip(asked, shared, strict=True)
-        if not same and (text in known or None in map(fingerprint, images))
-    ]
+    """Which of the pool's rollouts are of the questions of a benchmark, given as `select` takes it."""
+    found, questions = _questions_of(benchmark, token)
+    rows, asked = worded_alike(pool, questions)
+    shared = among(asked, questions)
+    unknown = {text for text, _ in filter(has_unknown_picture, questions)} if len(asked) else set()
+    unsure = {
+        each
+        for each, same in zip(asked, shared, strict=True)
+        if not same and (each[0] in unknown or has_unknown_picture(each))
+    }
+    if blank := np.count_nonzero(pool.profile.wording == hash_texts(pa.array([""]))):
+        warnings.warn(f"{blank:,} rollouts have no question's text to compare with the excluded ones.", stacklevel=4)
     if unsure:
         warnings.warn(
             f"{len(unsure):,} questions have the words of an excluded one and another image path. They are kept, "
             "because the pictures could not be found to compare them. Give both corpora their images.",
             stacklevel=4,
         )
-    return Exclusion(inputs, len(questions), [f"{each:016x}" for each in np.sort(pool.profile.prompt[rows[shared]])])
+    hashes = [f"{each:016x}" for each in np.unique(pool.profile.identities(rows[shared]))]
+    files = [file.location for each in found for file in each.files]
+    return Exclusion([each.input for each in found], len(questions), hashes, files)
 
 
-def matching_rows(pool: Pool, questions: Sequence[Question]) -> tuple[np.ndarray, list[Question], np.ndarray]:
-    """One row for each prompt that has the words of one of `questions`, its question, and whether it is that one."""
+def worded_alike(pool: Pool, questions: Sequence[Question]) -> tuple[np.ndarray, list[Question]]:
+    """The rows that have the words of one of `questions`, and their questions."""
     wordings = hash_texts(plain_texts(pa.array([text for text, _ in questions], pa.string())))
-    rows = first_rows(pool.profile.prompt, np.isin(pool.profile.wording, wordings))
-    asked = pool.questions(rows)
-    return rows, asked, among(asked, questions)
-
-
-def first_rows(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The first position of each distinct key among the `wanted` ones, ascending."""
-    rows = np.flatnonzero(wanted)
-    return np.sort(rows[np.unique(keys[rows], return_index=True)[1]])
+    rows = np.flatnonzero(np.isin(pool.profile.wording, wordings))
+    return rows, pool.questions(rows)
 
 
 def find_copies(pool: Pool, wanted: np.ndarray) -> np.ndarray:
@@ -66,7 +64,7 @@ def find_copies(pool: Pool, wanted: np.ndarray) -> np.ndarray:
     return np.delete(rows[order], np.unique(keys[order], return_index=True)[1])
 
 
-def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[list[Input], list[Question]]:
+def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[list[Found], list[Question]]:
     if isinstance(benchmark, Problem):
         return [], [(benchmark.question, benchmark.images)]
     if isinstance(benchmark, list | tuple):
@@ -74,7 +72,10 @@ def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[list[Input]
         return [each for inputs, _ in parts for each in inputs], [each for _, own in parts for each in own]
     if is_inputs(benchmark):
         found = find_inputs(benchmark, options := ReadOptions(token=token, purpose="evaluation"))
-        return [found[0].input], _questions_of(read_problems(found, options, questions_only=True), token)[1]
+        try:
+            return found, _questions_of(read_problems(found, options, questions_only=True), token)[1]
+        except InputError as error:
+            raise type(error)(re.sub(r" Pass --column.*", " To exclude it, rename that column.", str(error))) from error
     from datasets import Dataset
 
     from hf_bis.data.dataset_rows import questions_in

@@ -93,7 +93,7 @@ def fraction_guide(profile: Profile, plan: Plan, values: np.ndarray, kept: np.nd
             subsets[name] = replace(plan, strategy=name).choose(profile, worth(profile, terms), pools)[0]  # type: ignore[arg-type]
     size = np.count_nonzero(kept)
     overlap = {
-        name: {other: np.count_nonzero(mine & theirs) / size for other, theirs in subsets.items()}
+        name: {other: float(np.count_nonzero(mine & theirs) / size) for other, theirs in subsets.items()}
         for name, mine in subsets.items()
     }
     above, largest = zip(*(_largest_tie(values[pool]) for pool in pools.values()), strict=True)

@@ -5,7 +5,6 @@ The first pass keeps only a profile, and the second fetches the chosen rows.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +13,10 @@ import pyarrow as pa
 
 from hf_bis.curation.profile import Profile, join_profiles, profile_of
 from hf_bis.curation.scoring import scored
+from hf_bis.data.formats.other_columns import with_read_question
 from hf_bis.data.formats.writers import Part
 from hf_bis.data.provenance import Provenance
-from hf_bis.data.questions import Question
+from hf_bis.data.questions import Question, lightened
 from hf_bis.data.sources.corpus import Corpus
 from hf_bis.data.sources.rollout_file import FileReport, RolloutFile
 
@@ -56,8 +56,8 @@ class Pool(ABC):
 
     def questions(self, rows: np.ndarray) -> list[Question]:
         """Their questions and images."""
-        columns = (table.select(["question", "images"]).to_pydict().values() for table in self.tables(rows))
-        return [question for each in columns for question in zip(*each, strict=True)]
+        tables = (with_read_question(table).select(["question", "images"]) for table in self.tables(rows))
+        return [lightened(each) for table in tables for each in zip(*table.to_pydict().values(), strict=True)]
 
     def dataset(self, rows: np.ndarray, alpha: float, provenance: Provenance) -> "Dataset":
         """Those rows with the BIS columns, as a dataset that is kept on disk."""
@@ -72,7 +72,7 @@ class FilePool(Pool):
     def __init__(self, corpus: Corpus) -> None:
         self._corpus, self.num_proc = corpus, corpus.num_proc
         passes = corpus.read(corpus.files, _profile_file, "Scoring")
-        self._spans = [(number, span, report) for number, each in enumerate(passes) for span, report, _ in each.spans]
+        self._spans = [(span, report) for each in passes for span, report, _ in each.spans]
         profiles = [profile for each in passes for *_, own in each.spans for profile in own]
         if profiles:
             self.profile = join_profiles(profiles)
@@ -81,12 +81,13 @@ class FilePool(Pool):
 
     def parts(self, rows: np.ndarray, *, opened: bool) -> Sequence[Part]:
         self._corpus.check_unchanged()
-        files = self._corpus.dataset_files if opened else self._corpus.files
-        starts = np.cumsum([0, *(report.rows for *_, report in self._spans)])
+        if opened:
+            self._corpus.fetch_private_images()
+        starts = np.cumsum([0, *(report.rows for _, report in self._spans)])
         shares = np.split(rows, np.searchsorted(rows, starts[1:-1]))
         return [
-            partial(replace(files[number], span=span.span).take, share - start, report)
-            for (number, span, report), share, start in zip(self._spans, shares, starts, strict=False)
+            partial(span.take, share - start, report)
+            for (span, report), share, start in zip(self._spans, shares, starts, strict=False)
             if len(share)
         ]
 

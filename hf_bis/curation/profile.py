@@ -77,8 +77,12 @@ class Profile:
 
     def checksum(self, rows: np.ndarray | slice) -> Checksum:
         """Describes them for their provenance."""
+        return Checksum.of(self.identities(rows))
+
+    def identities(self, rows: np.ndarray | slice) -> np.ndarray:
+        """A hash of each one's content and source."""
         sources = hash_texts(pa.array(self.source_names))[self.source[rows]]
-        return Checksum.of(content_hashes(self.prompt[rows], self.solution[rows], sources))
+        return content_hashes(self.prompt[rows], self.solution[rows], sources)
 
 
 _ARRAYS = [field.name for field in fields(Profile) if field.type is np.ndarray]

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hf_bis.curation.exclusion import first_rows
 from hf_bis.data.hashes import mix
 from hf_bis.data.questions import shared_keys
 from hf_bis.errors import InputError
@@ -20,7 +19,7 @@ def held_out_rows(questions: np.ndarray, fraction: float, seed: int) -> np.ndarr
     draws = mix(mix(questions), seed)
     distinct = np.unique(draws)
     if len(distinct) < 2:
-        raise InputError("Holding questions out needs at least two distinct questions.")
+        raise InputError("Holding questions out needs at least two that differ in their text or their images.")
     return draws < distinct[min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)]
 
 
@@ -42,10 +41,8 @@ def split_by_question(rollouts: "Dataset", validation_fraction: float = 0.05, *,
     prompts, wordings = pool.profile.prompt, pool.profile.wording
     # Only prompts that share their words with another can be one question.
     words, counts = np.unique(wordings[np.unique(prompts, return_index=True)[1]], return_counts=True)
-    alike = np.isin(wordings, words[counts > 1])
-    rows, keys = first_rows(prompts, alike), prompts.copy()
-    merged = dict(zip(prompts[rows].tolist(), shared_keys(prompts[rows], pool.questions(rows)).tolist(), strict=True))
-    keys[alike] = np.fromiter(map(merged.get, prompts[alike].tolist()), np.uint64)
+    rows, keys = np.flatnonzero(np.isin(wordings, words[counts > 1])), prompts.copy()
+    keys[rows] = shared_keys(prompts[rows], pool.questions(rows))
     held_out = held_out_rows(keys, validation_fraction, seed)
     return DatasetDict(
         train=rollouts.select(np.flatnonzero(~held_out)), validation=rollouts.select(np.flatnonzero(held_out))

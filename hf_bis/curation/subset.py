@@ -76,7 +76,7 @@ class Subset:
         """Raise if a `source` column has so many values that one row for each is far more than the fraction."""
         sources, wanted = len(self._cuts), (self.plan.fraction or 1) * np.count_nonzero(self.profile.usable)
         files = {file.source for each in self.pool.provenance.inputs for file in each.files}
-        if sources >= 10 and len(self) > 1.5 * wanted and not files.issuperset(self._cuts):
+        if sources >= max(10, len(self.kept) / 5) and len(self) > 1.5 * wanted and not files.issuperset(self._cuts):
             raise InputError(
                 f"The column source has {sources:,} values, such as {next(iter(self._cuts))!r:.60}. With at least one "
                 f"row of each, {len(self):,} would be kept where the fraction asks for {wanted:,.0f}. Rank all rows "
@@ -89,8 +89,8 @@ class Subset:
     def _reasons(self) -> np.ndarray:
         profile, reasons = self.pool.profile, self.pool.profile.reason.copy()
         if self._exclusion:
-            prompts = np.array([int(each, 16) for each in self._exclusion.prompts], np.uint64)
-            reasons[profile.usable & np.isin(profile.prompt, prompts)] = EXCLUDED
+            hashes = np.array([int(each, 16) for each in self._exclusion.rollouts], np.uint64)
+            reasons[profile.usable & np.isin(profile.identities(slice(None)), hashes)] = EXCLUDED
         if self.plan.deduplicate:
             reasons[find_copies(self.pool, reasons == 0)] = DUPLICATE
         return reasons

@@ -10,15 +10,13 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 from datasets import Dataset, DatasetInfo, config
 
 from hf_bis.data.datasets_api import features_of, open_arrow
 from hf_bis.data.provenance import Provenance, public
 from hf_bis.data.sources.files import stream_digest
-from hf_bis.images.columns import image_parts
-from hf_bis.images.references import NOWHERE
+from hf_bis.images.columns import has_pictures
 from hf_bis.io.arrow import regroup, write_stream
 from hf_bis.io.atomic import staging_folder, write_json
 
@@ -36,21 +34,23 @@ def store(tables: Iterable[pa.Table]) -> Path | None:
     """Write tables into the cache, named for their content, so that the same rows are there once. None for no rows."""
     with staging_folder(cache_folder()) as scratch:
         write_stream(path := scratch / "rows", (table.combine_chunks() for table in regroup(tables, _BATCH_BYTES)))
-        with path.open("rb") as file:
-            target = cache_folder() / f"{stream_digest(file)}.arrow"
-        if not path.stat().st_size:
-            return None
-        return target if target.is_file() else path.replace(target)
+        return keep(path) if path.stat().st_size else None
 
 
-def open_stored(paths: Iterable[Path | None], provenance: Provenance) -> Dataset:
-    """What `store` wrote, as one dataset."""
+def keep(path: Path) -> Path:
+    """Move an Arrow stream from a staging folder into the cache."""
+    with path.open("rb") as file:
+        target = cache_folder() / f"{stream_digest(file)}.arrow"
+    return target if target.is_file() else path.replace(target)
+
+
+def open_stored(paths: Iterable[Path | None], provenance: Provenance, known: dict[str, Any] | None = None) -> Dataset:
+    """What `store` wrote, as one dataset. `known` has features of the dataset that its further columns came from."""
 
     def make_info(table: pa.Table) -> DatasetInfo:
-        parts = (image_parts(pa.table(batch)) for batch in table.select(["images"]).to_batches())
-        lost = [pc.starts_with(paths, NOWHERE.prefix) for _, paths, _ in parts]
-        none_found = any(map(len, lost)) and all(each.true_count == len(each) for each in lost)
-        return described(DatasetInfo(features=features_of(table.schema, has_pictures=not none_found)), provenance)
+        return described(
+            DatasetInfo(features=features_of(table.schema, known, has_pictures=has_pictures(table))), provenance
+        )
 
     return open_arrow(list(filter(None, paths)), make_info)
 

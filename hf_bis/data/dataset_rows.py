@@ -12,21 +12,13 @@ from hf_bis.data.formats.columns import ColumnMap
 from hf_bis.data.formats.decoding import RolloutDecoder
 from hf_bis.data.problem_files import holds_rollouts, parse_problem
 from hf_bis.data.questions import Question
+from hf_bis.data.shown import as_shown
 from hf_bis.data.sources.records import RecordBatch, table_records
 from hf_bis.data.validation import CheckedScores, check_scores, raise_malformed
 from hf_bis.errors import InputError, refusals_as_input_errors
 from hf_bis.io.arrow import numbered
 
 _ROWS_AT_ONCE = 32768
-
-
-def as_shown(dataset: Dataset) -> Dataset:
-    """A dataset that stores what this one shows: after its transform, and without columns that its format hides."""
-    layout = dataset.format
-    if layout["type"] == "custom":
-        return dataset.map(_unchanged, batched=True, batch_size=256, remove_columns=dataset.column_names).with_format()
-    hides = not layout["output_all_columns"] and layout["columns"] != dataset.column_names
-    return dataset.select_columns(layout["columns"]) if hides else dataset
 
 
 def visible_rows(
@@ -97,10 +89,6 @@ def check_has_question(dataset: Dataset, columns: ColumnMap | None = None) -> No
     """Raise if the rows would be written or trained on without their questions. Ranking them needs none."""
     if RolloutDecoder("The dataset", dataset.column_names, columns, "").lacks_question:
         raise InputError(f"The dataset has no question column; rename one of: {', '.join(dataset.column_names)}.")
-
-
-def _unchanged(batch: dict[str, Any]) -> dict[str, Any]:
-    return dict(batch)
 
 
 def _runs(table: pa.Table) -> Iterator[pa.Table]:

@@ -33,9 +33,12 @@ class UnopenedImage(Image):
         return isinstance(other, Image) and vars(self) == vars(other)
 
 
-def features_of(schema: pa.Schema, *, has_pictures: bool = True) -> Features:
-    """The features of a table. If its pictures cannot be found, nothing may try to open them."""
+def features_of(schema: pa.Schema, known: dict[str, Any] | None = None, *, has_pictures: bool = True) -> Features:
+    """The features of a table, with those `known` ones that fit it. Pictures that are absent must not be opened."""
     features = Features.from_arrow_schema(schema)
+    for name, feature in (known or {}).items():
+        if name in features and Features({name: feature}).arrow_schema.field(name).type == schema.field(name).type:
+            features[name] = feature
     if "images" in features and schema.field("images").type == pa.list_(IMAGE):
         features["images"] = List(UnopenedImage() if has_pictures else Image(decode=False))
     return features

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -11,13 +12,14 @@ import xxhash
 from datasets import Dataset, DatasetInfo, IterableDataset
 
 from hf_bis.data.cache import cache_folder, described, open_stored, provenance_of, store
-from hf_bis.data.dataset_rows import as_rollouts, as_shown, check_has_question, tables_at
+from hf_bis.data.dataset_rows import as_rollouts, check_has_question, tables_at
 from hf_bis.data.datasets_api import features_of, stream_of
 from hf_bis.data.formats.columns import ColumnMap, check_mapped_columns
 from hf_bis.data.formats.decoding import RolloutDecoder
 from hf_bis.data.formats.other_columns import KeepColumns, common_types, types_in, with_others
 from hf_bis.data.hashes import Checksum, checksum_of
 from hf_bis.data.schema import SCHEMA
+from hf_bis.data.shown import as_shown
 from hf_bis.data.sources.corpus import Corpus, FileFacts
 from hf_bis.data.sources.finding import Inputs, find_inputs, is_inputs
 from hf_bis.data.sources.image_roots import image_location
@@ -25,7 +27,7 @@ from hf_bis.data.sources.options import OnInvalid, ReadOptions
 from hf_bis.data.sources.records import RecordBatch
 from hf_bis.data.sources.rollout_file import FileReport, RolloutFile, skipped_warning
 from hf_bis.errors import InputError
-from hf_bis.images.columns import Roots, image_parts, written_paths
+from hf_bis.images.columns import Roots, has_pictures, image_parts, written_paths
 from hf_bis.images.references import NOWHERE, RootSpec, distinguishing_depth
 from hf_bis.io.atomic import StrPath, write_json
 from hf_bis.version import __version__
@@ -39,6 +41,7 @@ class _Converted:
     facts: FileFacts
     stored: list[str]
     checksum: Checksum
+    sources: list[str]
 
 
 def load_rollouts(
@@ -85,25 +88,35 @@ def open_rollouts(path: Inputs | Dataset, options: ReadOptions) -> Dataset | Ite
         advice = ' Pick one split, as in rollouts["train"].' if isinstance(path, dict) else ""
         raise InputError(f"Expected a path, a Hub id or a Dataset; got {type(path).__name__}.{advice}")
     corpus = Corpus(find_inputs(path, options), options)
-    files = corpus.dataset_files
+    files = corpus.files
+    corpus.fetch_private_images()
     if options.streaming:
-        found = any(each.roots.default != NOWHERE or each.roots.by_source for each in files)
+        heads = (table for each in files if not each.file.remote for table, _ in islice(each.read(FileReport()), 1))
+        found = any(map(has_pictures, heads)) or any(
+            each.file.remote and each.roots.default != NOWHERE for each in files
+        )
         features = features_of(pa.schema([*SCHEMA, *files[0].others]), has_pictures=found)
         return stream_of(_streamed, files, described(DatasetInfo(features=features), corpus.provenance()))
     stamps = [corpus.stamps[each.file.location] for each in files]
     converted = list(map(_recall, files, stamps))
     stale = [number for number, each in enumerate(converted) if each is None]
     for number, done in zip(stale, corpus.read([files[at] for at in stale], _convert, "Reading rollouts"), strict=True):
-        names, checksums = zip(*(result for *_, result in done.spans), strict=True)
-        converted[number] = _Converted(stamps[number], done.facts, [*filter(None, names)], sum(checksums, Checksum()))
+        names, checksums, sources = zip(*(result for *_, result in done.spans), strict=True)
+        converted[number] = _Converted(
+            stamps[number], done.facts, [*filter(None, names)], sum(checksums, Checksum()), [*set().union(*sources)]
+        )
         write_json(_index(files[number]), converted[number])
     whole = list(filter(None, converted))
-    provenance = corpus.provenance([each.facts for each in whole], (each.checksum for each in whole))
+    provenance = corpus.provenance(
+        [each.facts for each in whole],
+        (each.checksum for each in whole),
+        (name for each in whole for name in each.sources),
+    )
     return open_stored((cache_folder() / name for each in whole for name in each.stored), provenance)
 
 
 def _index(each: RolloutFile) -> Path:
-    key = repr((__version__, replace(each, options=replace(each.options, num_proc=None))))
+    key = repr((__version__, each.roots.default.prefix, replace(each, options=replace(each.options, num_proc=None))))
     return cache_folder() / f"{xxhash.xxh3_128_hexdigest(key.encode(errors='replace'))}.converted.json"
 
 
@@ -116,16 +129,17 @@ def _recall(file: RolloutFile, stamp: tuple[int, ...]) -> _Converted | None:
     )
 
 
-def _convert(file: RolloutFile, report: FileReport) -> tuple[str | None, Checksum]:
-    checksums = [Checksum()]
+def _convert(file: RolloutFile, report: FileReport) -> tuple[str | None, Checksum, set[str]]:
+    checksums, sources = [Checksum()], set()
 
     def tables() -> Iterator[pa.Table]:
         for table, checked in file.read(report):
             checksums.append(checksum_of(table, checked))
+            sources.update(table["source"].unique().to_pylist())
             yield table
 
     stored = store(tables())
-    return stored.name if stored else None, sum(checksums, Checksum())
+    return stored.name if stored else None, sum(checksums, Checksum()), sources
 
 
 def _streamed(file: RolloutFile) -> Iterator[pa.Table]:
@@ -158,4 +172,6 @@ def _from_dataset(dataset: Dataset, options: ReadOptions) -> Dataset:
         tables = map(
             Roots(RootSpec(image_location(options.images), distinguishing_depth(paths)), given=True).apply, tables
         )
-    return open_stored([store(tables)], provenance_of(dataset))
+    provenance = provenance_of(dataset)
+    changed = provenance.changed or bool(columns) or options.images is not None
+    return open_stored([store(tables)], msgspec.structs.replace(provenance, changed=changed), dataset.features)

@@ -1,6 +1,7 @@
 """Reads benchmarks, Best-of-N candidates and rollouts as problems."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -80,7 +81,8 @@ def holds_rollouts(present: list[str], columns: ColumnMap | None, questions_only
 
 
 def _placed_rows(corpus: Corpus) -> Iterator[dict[str, Any]]:
-    for each in corpus.dataset_files:
+    corpus.fetch_private_images()
+    for each in corpus.files:
         rows = (row for table, _ in each.read(FileReport()) for row in table.to_pylist())
         yield from (row | {"place": f"{each.file.name}, record {number}"} for number, row in enumerate(rows, 1))
 
@@ -100,6 +102,10 @@ def _read(
 
 def parse_problem(record: dict[str, Any], columns: ColumnMap | None, questions_only: bool) -> Problem:
     """One record as a problem. Raises `ValueError` with the cause, for the caller to add the place."""
+    if questions_only:
+        # As ChartQA and MMMU name them.
+        numbered = [record[name] for name in filled(record) if re.fullmatch(r"image_\d+", name)]
+        record = {"problem": record.get("query"), "combined_image_path": numbered or None} | record
     present, names = filled(record), resolve_names(PROBLEM_NAMES, columns)
 
     def typed(column: str | None, kind: Any) -> Any:

@@ -1,7 +1,7 @@
 """Where rows came from: the one record that datasets, recipes and cards carry."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
@@ -16,6 +16,8 @@ from hf_bis.io.atomic import StrPath, check_version, write_json
 
 FORMAT_VERSION = 2
 RECIPE_SUFFIX = ".recipe.json"
+
+_MOST_SOURCES = 256
 
 
 class InputFile(Struct, frozen=True):
@@ -59,11 +61,12 @@ class Digest(Struct, frozen=True):
 
 
 class Exclusion(Struct, frozen=True):
-    """A benchmark, and the hashes of the corpus's prompts that are among its questions."""
+    """A benchmark, and the hashes of the corpus's rollouts that are of its questions."""
 
     inputs: list[Input]
     questions: int
-    prompts: list[str]
+    rollouts: list[str]
+    local_files: list[str] = []
 
 
 class Written(Struct, frozen=True):
@@ -108,6 +111,7 @@ class Provenance(Struct, frozen=True):
         skipped: How many malformed rows were left out.
         selected_by: The recipe that chose them.
         checksum: The rows that all this was said of.
+        sources: Their sources, unless those are very many.
         is_selection: Whether they are `selected_by`'s choice from the inputs, and not all of those.
         changed: Whether rows were since added, removed or edited, or that could not be checked.
         reordered: Whether they were since put in another order.
@@ -119,14 +123,15 @@ class Provenance(Struct, frozen=True):
     skipped: int = 0
     selected_by: Recipe | None = None
     checksum: Checksum = Checksum()
+    sources: list[str] = []
     is_selection: bool = False
     changed: bool = False
     reordered: bool = False
 
-    def as_of(self, now: Checksum) -> "Provenance":
+    def as_of(self, now: Checksum, sources: list[str]) -> "Provenance":
         """What still holds of the rows as they are now."""
         then, inputs = self.checksum, self.inputs
-        if inputs and 0 < then.rows < now.rows:
+        if inputs and (0 < then.rows < now.rows or (self.sources and not {*sources} <= {*self.sources})):
             inputs = [*inputs, Input()]
         changed = self.changed or (now.rows, now.total) != (then.rows, then.total)
         return replace(self, inputs=inputs, checksum=now, changed=changed, reordered=self.reordered or now != then)
@@ -138,12 +143,18 @@ class Provenance(Struct, frozen=True):
             self.local_files + after.local_files,
             self.skipped + after.skipped,
             checksum=self.checksum + after.checksum,
+            sources=source_names(self.sources + after.sources) if self.sources and after.sources else [],
             changed=self.read != after.read or any(each.changed or each.is_selection for each in (self, after)),
             reordered=self.reordered or after.reordered,
         )
 
 
 Record = TypeVar("Record", Recipe, Provenance)
+
+
+def source_names(sources: Iterable[str]) -> list[str]:
+    """`Provenance.sources`."""
+    return sorted(distinct) if len(distinct := set(sources)) <= _MOST_SOURCES else []
 
 
 def read_recipe(path: StrPath) -> Recipe:
@@ -192,4 +203,4 @@ def _map_paths(value: Any, change: Callable[[str], str]) -> Any:
         return value
     fields = {name: _map_paths(each, change) for name, each in msgspec.structs.asdict(value).items()}
     fields |= {name: change(fields[name]) for name in ("path", "images") if fields.get(name)}
-    return type(value)(**fields | ({"local_files": []} if isinstance(value, Provenance) else {}))
+    return type(value)(**fields | ({"local_files": []} if "local_files" in fields else {}))

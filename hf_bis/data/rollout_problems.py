@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from hf_bis.data.formats.cells import list_array
 from hf_bis.data.problems import Problem
-from hf_bis.data.validation import USABLE, check_scores
+from hf_bis.data.validation import USABLE, check_scores, label_cut
 
 
 def group_by_prompt(rows: Iterable[dict[str, Any]]) -> list[list[dict[str, Any]]]:
@@ -34,7 +34,7 @@ def rollouts_as_problems(rows: Iterable[dict[str, Any]], label_threshold: float 
 
 def problem_of(group: list[dict[str, Any]], label_threshold: float) -> Problem:
     """The usable rows of one prompt as a problem."""
-    first = group[0]
+    first, cut = group[0], label_cut(label_threshold)
     return Problem(
         first["question"],
         [row["steps"] for row in group],
@@ -43,5 +43,5 @@ def problem_of(group: list[dict[str, Any]], label_threshold: float) -> Problem:
         place=f"{first['place']} (id {first['id']})",
         source=first["source"],
         answer=first["answer"],
-        step_labels=[[1 if score > label_threshold else -1 for score in row["mc_scores"]] for row in group],
+        step_labels=[[1 if score > cut else -1 for score in row["mc_scores"]] for row in group],
     )

@@ -63,6 +63,11 @@ def check_scores(steps: Column | None, scores: Column) -> CheckedScores:
     return CheckedScores(lengths, values, reasons, malformed)
 
 
+def label_cut(threshold: float) -> float:
+    """The score above which a step is right. Stored as float32, 0.1 is a little more, and still not above 0.1."""
+    return max(threshold, float(np.float32(threshold)))
+
+
 def raise_malformed(malformed: dict[int, str], positions: np.ndarray | None) -> None:
     """Raise for the first malformed row of a table, whose rows are at `positions` in their dataset."""
     if malformed:

@@ -8,7 +8,7 @@ from typing import Any
 from hf_bis.data.provenance import Input
 from hf_bis.data.sources.files import is_data_file
 from hf_bis.data.sources.listing import LICENCE_KEYS
-from hf_bis.data.sources.splits import declared_patterns, implied_splits
+from hf_bis.data.sources.splits import data_dir, declared_patterns, implied_splits
 from hf_bis.errors import InputError
 
 _SECTION = re.compile(r"<!-- hf_bis:start (\S+) -->(.*?)<!-- hf_bis:end \1 -->", re.DOTALL)
@@ -31,8 +31,9 @@ def declare_split(header: dict[str, Any], config_name: str, split: str, present:
     for config in configs:
         is_ours = config.get("config_name", "default") == config_name
         if is_ours or not (config.get("data_files") or config.get("data_dir")):
-            folder = f"{config['data_dir'].rstrip('/')}/".removeprefix("./") if config.get("data_dir") else ""
-            splits = declared_patterns(config) or implied_splits([name for name in parquet if name.startswith(folder)])
+            splits = declared_patterns(config) or implied_splits(
+                [name for name in parquet if name.startswith(data_dir(config))]
+            )
             _set_splits(config, splits | ({split: [f"{config_name}/{split}-*"]} if is_ours else {}))
     if all(config.get("config_name", "default") != config_name for config in configs):
         configs.append({"config_name": config_name, **({} if configs else {"default": True})})

@@ -17,9 +17,10 @@ from msgspec.structs import replace
 from hf_bis.curation.dataset_pools import DatasetPool
 from hf_bis.curation.summary import Summary
 from hf_bis.data.cache import provenance_of
-from hf_bis.data.dataset_rows import as_shown, tables_at
+from hf_bis.data.dataset_rows import tables_at
 from hf_bis.data.datasets_api import convert_file_size_to_int
 from hf_bis.data.provenance import RECIPE_SUFFIX, Input, Provenance, Recipe, Written, public
+from hf_bis.data.shown import as_shown
 from hf_bis.data.sources.files import local_file
 from hf_bis.data.sources.image_roots import LIGHT_ENDING
 from hf_bis.errors import InputError

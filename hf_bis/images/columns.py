@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hf_bis.images.pictures import may_exist
 from hf_bis.images.references import LEADING_SLASH, NOWHERE, PROTOCOL, RootSpec, split_reference
 from hf_bis.io.arrow import list_lengths, make_lists, single, with_column
 
@@ -18,6 +19,7 @@ IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _PREFIX = f"^(?P<prefix>{PROTOCOL}://[^/]*/)"
 # A picture that was written beside JSON Lines. It is named for its content, so a namesake is the same picture.
 _UNPACKED = r"^[^/]*\.images/[0-9a-f]{32}(\.\w+)?$"
+_SAMPLED_ROWS = 256
 _DATA_URI = re.compile(r"data:image/[\w.+-]+;base64,")
 
 
@@ -47,8 +49,10 @@ class Roots:
             named = _prefixes(paths).dictionary_encode()
             allowed = pa.array(map(self._allowed, named.dictionary.to_pylist()), pa.string())
             prefixes = pc.coalesce(allowed.take(named.indices), prefixes)
-        if pc.match_substring(written, ".images/").true_count:
-            prefixes = pc.if_else(pc.match_substring_regex(paths, _UNPACKED), self.own.prefix, prefixes)
+        if self.own.is_local and pc.match_substring(paths, ".images/").true_count:
+            named = pc.if_else(pc.match_substring_regex(paths, _UNPACKED), paths, None).to_pylist()
+            beside = [bool(path) and Path(self.own.location, path).is_file() for path in named]
+            prefixes = pc.if_else(pa.array(beside), self.own.prefix, prefixes)
         references = pc.binary_join_element_wise(prefixes, _replace_start(written, "/", LEADING_SLASH), "")
         if data.null_count < len(data):
             references = pc.if_else(data.is_null(), references, pc.replace_substring_regex(paths, r"^.*[/\\]", ""))
@@ -83,6 +87,13 @@ def written_paths(paths: pa.Array) -> pa.Array:
     else:
         written = pc.replace_substring_regex(paths, _PREFIX, "", max_replacements=1)
     return _replace_start(written, LEADING_SLASH, "/")
+
+
+def has_pictures(table: pa.Table) -> bool:
+    """False if the table names pictures, and a sample of its rows has none that could be opened."""
+    rows = (table["images"][row].as_py() or [] for row in range(0, len(table), 1 + len(table) // _SAMPLED_ROWS))
+    images = [image for row in rows for image in row]
+    return not images or any(image["bytes"] or may_exist(image["path"]) for image in images)
 
 
 def roots_in(table: pa.Table) -> set[tuple[str, RootSpec]]:

@@ -11,8 +11,8 @@ import xxhash
 from PIL import Image, ImageOps, ImageStat
 
 from hf_bis.errors import InputError, MissingFileError
-from hf_bis.images.references import split_reference
-from hf_bis.images.roots import find_image
+from hf_bis.images.references import NOWHERE, split_reference
+from hf_bis.images.roots import find_image, is_loose
 from hf_bis.images.stores import Store, size_and_crc
 
 ImageInput = Image.Image | str | os.PathLike[str] | Mapping[str, Any]
@@ -58,6 +58,17 @@ def locate(image: ImageInput, *, few: bool = False) -> tuple[Store | None, str]:
     if not Path(written).is_file():
         raise MissingFileError(f"Image {written} does not exist.")
     return None, written
+
+
+def may_exist(path: str) -> bool:
+    """False if the image is surely absent. No archive is listed, and the Hub is not asked."""
+    root, _ = split_reference(path)
+    if root and root != NOWHERE and not (root.is_local and is_loose(root)):
+        return True
+    try:
+        return bool(locate(path))
+    except InputError:
+        return False
 
 
 def fingerprint(image: ImageInput) -> tuple[int, int] | None:

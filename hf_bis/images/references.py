@@ -1,7 +1,8 @@
 """How a loaded row points at an image that it has not opened.
 
 A reference is `hfbis://<root>/<path as the data file wrote it>`. Only `roots` turns one into bytes, so
-whoever opens it, `datasets` included, stays inside the root.
+whoever opens it, `datasets` included, stays inside the root. A local root is sealed, because rows travel in ways that
+we do not see.
 """
 
 import re
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 from hf_bis.io.hub_files import HUB_PREFIX
+from hf_bis.io.sealing import seal, unseal
 
 PROTOCOL = "hfbis"
 # Stands for the first slash of an absolute path, because `datasets` folds two slashes into one.
@@ -36,11 +38,8 @@ class RootSpec:
     @property
     def prefix(self) -> str:
         """What stands before the written path in a reference."""
-        return f"{PROTOCOL}://{self.depth}+{quote(self.location, safe='')}/"
-
-    def reference(self, written: str) -> str:
-        """The reference to a path under this root."""
-        return self.prefix + re.sub("^/", LEADING_SLASH, written)
+        sealed = self.is_local and seal(self.location)
+        return f"{PROTOCOL}://{self.depth}{f'~{sealed}' if sealed else '+' + quote(self.location, safe='')}/"
 
 
 # The root of rows whose pictures could be anywhere, so that a file of the same name may be another picture.
@@ -52,8 +51,9 @@ def split_reference(path: str) -> tuple[RootSpec | None, str]:
     if not path.startswith(f"{PROTOCOL}://"):
         return None, path
     root, _, written = path.removeprefix(f"{PROTOCOL}://").partition("/")
-    depth, _, location = root.partition("+")
-    return RootSpec(unquote(location), int(depth) if depth.isdecimal() else 0), re.sub(
+    match = re.fullmatch(r"(\d+)([+~])(.*)", root)
+    location = match and (unquote if match[2] == "+" else unseal)(match[3])
+    return RootSpec(location, int(match[1])) if match and location else NOWHERE, re.sub(
         f"^{LEADING_SLASH}", "/", written
     )
 

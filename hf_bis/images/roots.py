@@ -91,14 +91,9 @@ def find_image(spec: RootSpec, written: str, *, few: bool = False) -> tuple[Stor
     return _open_root(spec, few, os.getpid(), stamp).find(written)
 
 
-def may_hold(spec: RootSpec, written: str) -> bool:
-    """False if the image is surely neither under the root nor, by its absolute path, elsewhere on this machine."""
-    if not spec.is_local or Path(spec.location).is_file() or Path(spec.location, _ARCHIVE).is_file():
-        return spec != NOWHERE
-    try:
-        return bool(find_image(spec, written))
-    except InputError:
-        return os.path.exists(Path(spec.location, written))  # noqa: PTH110
+def is_loose(spec: RootSpec) -> bool:
+    """Whether a local root holds its images as files, and not in an archive."""
+    return not (Path(spec.location).is_file() or Path(spec.location, _ARCHIVE).is_file())
 
 
 @lru_cache(maxsize=64)

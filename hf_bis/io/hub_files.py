@@ -65,6 +65,7 @@ class HubFiles:
     def needs_its_token(self) -> bool:
         """Whether the logged-in user could not read it."""
         import huggingface_hub as hub
+        from huggingface_hub.utils import httpx
 
         if not isinstance(self.token, str) or hub.is_offline_mode():
             return False
@@ -72,6 +73,9 @@ class HubFiles:
             hub.auth_check(self.repo_id, repo_type="dataset")
         except hub.errors.RepositoryNotFoundError:
             return True
+        except httpx.HTTPError:
+            # Out of reach, it can only be read from the cache.
+            pass
         return False
 
     @property

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from huggingface_hub.utils import httpx, parse_ratelimit_headers, validate_repo_id
 
 from hf_bis.errors import InputError
@@ -144,7 +144,7 @@ def _retried(call: Callable[[], Result]) -> Result:
                 warnings.warn(f"The Hub asks to wait {asked} s.", stacklevel=2)
                 wait = asked + 1
         # The client reads a gateway's HTML error page as JSON before it looks at the status.
-        except (httpx.TransportError, JSONDecodeError) as error:
+        except (httpx.TransportError, LocalEntryNotFoundError, JSONDecodeError) as error:
             if attempt == _ATTEMPTS:
                 raise ConnectionError(f"The Hub did not answer properly in {_ATTEMPTS} tries: {error}") from error
         time.sleep(wait)

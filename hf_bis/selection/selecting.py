@@ -132,9 +132,9 @@ def rebuild(recipe: Recipe, rollouts: Any, options: ReadOptions, strategy: Strat
         if not rollouts or None in rollouts:
             raise InputError("The recipe's rollouts did not all come from files; pass them as the second argument.")
     if is_inputs(rollouts):
-        read: dict[str, Any] = {name: getattr(recipe.read, name) for name in ("columns", "on_invalid", "keep_columns")}
+        read = {name: getattr(recipe.read, name) for name in ("columns", "on_invalid", "keep_columns")}
         given = {name: value for name, value in vars(options).items() if value != getattr(ReadOptions(), name)}
-        options = ReadOptions(**read | given | {"recipe": recipe})
+        options = dataclasses.replace(ReadOptions(recipe=recipe), **read | given)
     selection = Selection(open_pool(rollouts, options), Plan(**parameters), recipe.exclude)  # type: ignore[arg-type]
     _check_same(recipe, selection.record)
     return selection

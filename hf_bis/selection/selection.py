@@ -1,5 +1,6 @@
 """`Selection`: a subset, and the ways to use it."""
 
+import warnings
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from hf_bis.curation.pools import FilePool, Pool
 from hf_bis.curation.scoring import scored
 from hf_bis.curation.subset import Subset
+from hf_bis.data.formats.other_columns import with_read_question
 from hf_bis.data.formats.outputs import Format, Labels, Output
 from hf_bis.data.formats.writers import Part, write_rollouts
 from hf_bis.data.provenance import RECIPE_SUFFIX, Recipe, Written, write_recipe
@@ -20,6 +22,7 @@ from hf_bis.data.schema import SCHEMA
 from hf_bis.data.sources.files import local_file
 from hf_bis.data.sources.overwriting import refuse_overwriting
 from hf_bis.data.sources.subsets import roots_by_source, sign
+from hf_bis.images.references import NOWHERE
 from hf_bis.io.atomic import StrPath, output_path
 
 if TYPE_CHECKING:
@@ -72,6 +75,12 @@ class Selection(Subset):
         # Declaring the features makes `datasets` open a Parquet file's pictures, so it must hold them all.
         pairs = write_rollouts(parts, output, pool.num_proc, (pool.features or {}) if embed_images else None)
         roots, digest = roots_by_source(pairs, keeps_sources=format != "mmprm"), local_file(output.path).digest()
+        if NOWHERE in roots.values() and any(root != NOWHERE for _, root in pairs):
+            warnings.warn(
+                f"{output.path} will not find all its pictures, because one source has them in several places. To keep "
+                "them, pass embed_images=True (--embed-images).",
+                stacklevel=2,
+            )
         written = Written(format, labels, label_threshold, embed_images, [digest], roots, sign(digest, roots))
         write_recipe(Path(f"{output.path.resolve()}{RECIPE_SUFFIX}"), replace(recipe, output=written))
 
@@ -120,6 +129,8 @@ class Selection(Subset):
         def tables() -> Iterator[pa.Table]:
             return (table for part in parts for table in scored(part(), self.plan.alpha))
 
+        if pool is not self.pool and pool.provenance.changed:
+            return upload.push(repo, tables, pool.features or {}, pool.provenance)
         return upload.push(repo, tables, pool.features or {}, recipe, self.summary, selection_figure(self))
 
     def __repr__(self) -> str:
@@ -139,18 +150,22 @@ class Selection(Subset):
         return pool, np.arange(len(self)), replace(self.record, changed=self.record.changed or pool.provenance.changed)
 
     def _refuse_overwriting(self, path: StrPath) -> None:
-        origin = self.pool.provenance
-        all_known = isinstance(self.pool, FilePool) or (
-            origin.local_files and all(each.files for each in origin.inputs)
-        )
-        refuse_overwriting(path, origin.local_files, None if all_known else self._has_corpus_of)
+        origin, record = self.pool.provenance, self.record
 
-    def _has_corpus_of(self, recipe: Recipe) -> bool:
-        return (recipe.corpus.rows, recipe.corpus.digest) == (self.record.corpus.rows, self.record.corpus.digest)
+        def is_earlier(recipe: Recipe) -> bool:
+            same_files = record.inputs and [each.files for each in recipe.inputs] == [
+                each.files for each in record.inputs
+            ]
+            return bool(same_files) or recipe.corpus.digest == record.corpus.digest
+
+        inputs = [*origin.local_files, *(record.exclude.local_files if record.exclude else ())]
+        all_known = isinstance(self.pool, FilePool) or (origin.local_files and not origin.changed)
+        refuse_overwriting(path, inputs, None if all_known else is_earlier)
 
 
 def _in_format(part: Part, format: Format, recipe: Recipe) -> Iterator[pa.Table]:
     """Other tools' formats hold further columns only if those were asked for."""
     if format == "hf-bis":
         return scored(part(), recipe.select["alpha"])
-    return (table if recipe.read.keep_columns else table.select(SCHEMA.names) for table in part())
+    tables = map(with_read_question, part())
+    return tables if recipe.read.keep_columns else (table.select(SCHEMA.names) for table in tables)

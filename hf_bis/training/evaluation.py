@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from hf_bis.curation.exclusion import matching_rows
+from hf_bis.curation.exclusion import worded_alike
 from hf_bis.curation.pools import Pool
-from hf_bis.data.dataset_rows import as_shown, placed_rows
+from hf_bis.data.dataset_rows import placed_rows
 from hf_bis.data.problems import Problem
 from hf_bis.data.questions import among
 from hf_bis.data.rollout_problems import rollouts_as_problems
+from hf_bis.data.shown import as_shown
 from hf_bis.errors import InputError, check_choice
 from hf_bis.evaluation.step_metrics import step_metrics
 from hf_bis.modeling.engine.packing import Pack
@@ -47,7 +48,7 @@ def evaluation_set(data: Any, label_threshold: float, training: Pool | None) -> 
     """Check an evaluation set, and warn if the model is trained on its questions."""
     problems = labelled_problems(data, label_threshold)
     questions = [(each.question, each.images) for each in problems]
-    seen = 0 if training is None else int(among(questions, matching_rows(training, questions)[1]).sum())
+    seen = 0 if training is None else int(among(questions, worded_alike(training, questions)[1]).sum())
     if seen:
         warnings.warn(
             f"{seen:,} of the {len(problems):,} evaluation questions are in the training set, so the metrics flatter "

@@ -9,7 +9,6 @@ import xxhash
 from datasets import Dataset
 
 from hf_bis.curation.dataset_pools import DatasetPool
-from hf_bis.curation.exclusion import first_rows
 from hf_bis.data.dataset_rows import as_rollouts, check_has_question, tables_at
 from hf_bis.data.validation import count_reasons, describe_counts
 from hf_bis.errors import InputError
@@ -56,7 +55,8 @@ def inspect_rollouts(dataset: Any) -> TrainingRows:
         raise InputError("train_dataset has no usable rollout.")
     if left_out := count_reasons(profile.reason):
         warnings.warn(f"Unusable rollouts left out of training: {describe_counts(left_out)}.", stacklevel=4)
-    rows, questions = np.flatnonzero(profile.usable), first_rows(profile.prompt, profile.usable)
+    rows = np.flatnonzero(profile.usable)
+    questions = np.sort(rows[np.unique(profile.prompt[rows], return_index=True)[1]])
     has_images, pictures = _check_images(pool.shown, questions)
     digest = xxhash.xxh3_64_hexdigest(profile.text[rows].tobytes() + profile.score_sum[rows].tobytes())
     content = profile.prompt[rows].tobytes() + profile.solution[rows].tobytes() + repr(pictures).encode()

@@ -55,6 +55,15 @@ def test_a_benchmarks_questions_are_left_out_counted_and_recorded(corpus, benchm
     assert rebuild_selection(tmp_path / "subset.jsonl.recipe.json").indices == selection.indices
 
 
+def test_equal_paths_in_two_corpora_are_compared_by_their_own_pictures(tmp_path):
+    for number, name in enumerate("ab"):
+        write_jsonl(tmp_path / name / "rows.jsonl", [raw_row([0.5], image="1.png")])
+        (tmp_path / name / "1.png").write_bytes(png(number))
+    benchmark = Dataset.from_list([{"query": "What is shown?", "image_1": {"bytes": png(1), "path": None}}])
+    for order in ("ab", "ba"):
+        assert list(select([tmp_path / name for name in order], 1, exclude=benchmark).dataset["source"]) == ["a/rows"]
+
+
 def test_questions_that_cannot_be_compared_are_pointed_out(corpus, benchmark):
     shutil.rmtree(corpus / "images")
     with pytest.warns(UserWarning, match="3 questions have the words of an excluded one"):

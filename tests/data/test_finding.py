@@ -58,6 +58,19 @@ def test_training_never_takes_a_held_out_file_and_names_it(tmp_path, train, held
     assert [each.question for each in load_problems(inputs)] == held_out[:1]
 
 
+@pytest.mark.parametrize("pattern", ["*", "*/*.jsonl"])
+def test_what_a_shell_makes_of_a_pattern_is_split_by_its_folders(tmp_path, pattern):
+    inputs = sorted(folder_of(tmp_path, ["train/geo.jsonl", "test/geo.jsonl"]).glob(pattern))
+    assert [read(inputs, split=split)[0] for split in (None, "test")] == [["train/geo.jsonl"], ["test/geo.jsonl"]]
+
+
+def test_a_folders_or_an_archives_name_does_not_overrule_the_splits_in_it(tmp_path):
+    folder = folder_of(tmp_path, ["mmlu_eval/train.jsonl", "mmlu_eval/test.jsonl", "test/ai2d_train.jsonl"])
+    (folder / "train_data.zip").write_bytes(zipped({"train.jsonl": LINE, "test.jsonl": LINE, "more.csv": ""}))
+    questions, said = read(folder)
+    assert questions == ["mmlu_eval/train.jsonl", "What is shown?"] and "more.csv" in said
+
+
 def test_files_that_name_no_split_are_all_for_training(tmp_path):
     names = [
         "CLEVR_math_en",
@@ -106,7 +119,7 @@ def test_the_train_command_takes_train_and_evaluates_on_test(cli, backbone_folde
     folder_of(tmp_path / "both", ["train.jsonl", "test.jsonl"])
     folder_of(tmp_path / "benchmark", ["test.jsonl"])
     flags = ["train", "--backbone", backbone_folder("llama"), "--output-dir", "out", "--use-cpu", "--dataset"]
-    assert "no split 'train'" in cli(*flags, "benchmark", fails=True).stderr
+    assert "split 'train'" in cli(*flags, "benchmark", fails=True).stderr
     output = cli(*flags, "both", "--eval-dataset", "both").stdout
     assert "overall_f1" in output and "trained on" not in output
 

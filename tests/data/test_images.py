@@ -82,7 +82,8 @@ def test_two_corpora_keep_their_own_pictures_in_one_subset(tmp_path):
         png(0),
         png(1),
     ]
-    selection.write(tmp_path / "a" / "mmprm.jsonl", format="mmprm")
+    with pytest.warns(UserWarning, match="embed_images"):
+        selection.write(tmp_path / "a" / "mmprm.jsonl", format="mmprm")
     with pytest.raises(InputError, match="not known"):
         read_image_bytes(load_rollouts(tmp_path / "a" / "mmprm.jsonl")[1]["images"][0])
 
@@ -138,5 +139,5 @@ def test_broken_and_huge_pictures_are_refused():
 def test_a_missing_image_does_not_match_a_namesake_higher_up(tmp_path):
     put(tmp_path, {"1.png": png(1), "images/2.png": png(2)})
     with pytest.raises(InputError, match="is not in"):
-        read_image_bytes(images_named(tmp_path, "images/1.png", "images/2.png")[0])
+        read_image_bytes(*images_named(tmp_path, "images/1.png"))
     assert read_image_bytes(*images_named(tmp_path, "images/2.png", images=tmp_path / "images")) == png(2)

@@ -5,9 +5,10 @@ import random
 import shutil
 
 import pytest
-from datasets import Dataset, concatenate_datasets, load_dataset, load_from_disk
+from datasets import Dataset, Image, List, concatenate_datasets, load_dataset, load_from_disk
 
 from hf_bis import InputError, add_bis, load_image, load_rollouts, rebuild_selection, select
+from hf_bis.images.pictures import read_image_bytes
 from tests.samples import picture, png, raw_row, raw_rows, read_jsonl, write_corpus, write_jsonl
 from tests.test_stored_formats import STORED
 
@@ -84,6 +85,12 @@ def test_what_the_dataset_shows_is_written(tmp_path, name):
             assert row["question"] == ("Edited" if number < 2 else "[redacted]")
             assert all(row[key] == value for key, value in shown.items() if "image" not in key)
         assert number < 2 or has_own_pictures(load_rollouts(path))
+
+
+def test_other_tools_formats_get_the_question_that_training_reads(tmp_path):
+    rows = Dataset.from_list([raw_row([0.5], "The whole prompt", None, question_orig="Why?")])
+    select(rows, 1).write(tmp_path / "a.jsonl", format="stepwise")
+    assert read_jsonl(tmp_path / "a.jsonl")[0]["prompt"] == "Why?"
 
 
 def test_keeping_a_files_other_columns_whatever_their_types(cli, tmp_path):
@@ -165,9 +172,9 @@ def test_a_recipe_says_whether_its_inputs_rebuild_it(tmp_path):
     assert select(a.shuffle(0), 0.5, ties="first").recipe["changed"]
 
 
-def test_saving_a_dataset_writes_no_local_path_into_its_info(tmp_path):
+def test_saving_a_dataset_writes_no_local_path(tmp_path):
     select(load_rollouts(write_corpus(tmp_path / "corpus")), 0.5).dataset.save_to_disk(tmp_path / "saved")
-    assert str(tmp_path) not in (tmp_path / "saved" / "dataset_info.json").read_text()
+    assert not any(tmp_path.name.encode() in path.read_bytes() for path in (tmp_path / "saved").iterdir())
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -217,3 +224,41 @@ def test_any_chain_of_habits_keeps_the_rows_and_their_pictures(tmp_path, seed):
         assert has_own_pictures(dataset) == findable, habit
         recipe = select(dataset, 0.5).recipe
         assert recipe["changed"] or rebuild_selection(recipe).recipe["subset"] == recipe["subset"]
+
+
+def test_a_transform_is_run_afresh_and_keeps_the_bytes_of_pictures_that_it_leaves_alone(tmp_path):
+    hidden = []
+
+    def redact(batch):
+        batch["images"][0][0].paste("black", (0, 0, 20, 30))
+        return batch | {"question": ["" if each in hidden else each for each in batch["question"]]}
+
+    picture().save(tmp_path / "a.jpg", quality=98)
+    rollouts = load_rollouts(write_jsonl(tmp_path / "a.jsonl", [raw_row([0.5], name, "a.jpg") for name in "AB"]))
+    selection = select(rollouts.cast_column("images", List(Image())), 1)
+    selection.dataset.set_transform(redact)
+    for questions in (["A", "B"], ["A", ""]):
+        selection.write(tmp_path / "out.parquet", embed_images=True)
+        written = load_rollouts(tmp_path / "out.parquet")
+        assert list(written["question"]) == questions
+        hidden.append("B")
+    assert max(load_image(written[0]["images"][0]).getpixel((5, 5))) < 9
+    assert read_image_bytes(written[1]["images"][0]) == (tmp_path / "a.jpg").read_bytes()
+
+
+def test_a_subset_of_one_with_its_pictures_beside_it_finds_them(tmp_path):
+    select(corpus_of(tmp_path / "corpus", 1), 1).write(tmp_path / "embedded.parquet", embed_images=True)
+    select(tmp_path / "embedded.parquet", 1).write(tmp_path / "first" / "a.jsonl")
+    select(tmp_path / "first" / "a.jsonl", 0.5).write(tmp_path / "second" / "b.parquet")
+    assert has_own_pictures(load_rollouts(tmp_path / "second"))
+
+
+def test_a_benchmark_and_rows_that_were_mixed_in_are_not_overwritten(tmp_path):
+    corpus, other = corpus_of(tmp_path / "corpus", 1), tmp_path / "other.parquet"
+    select(corpus_of(tmp_path / "other", 2), 1).write(other, embed_images=True)
+    mixed = concatenate_datasets([load_rollouts(corpus), Dataset.from_parquet(str(other))]).select(range(8, 16))
+    for selection in (select(corpus, 0.5, exclude=other), select(mixed, 0.5)):
+        with pytest.raises(InputError, match="overwrite an input"):
+            selection.write(other)
+    for count in (9, 8):
+        select(load_rollouts(corpus).select(range(count)), 0.5).write(tmp_path / "again.parquet")

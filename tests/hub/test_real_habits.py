@@ -8,6 +8,8 @@ import pyarrow.parquet as pq
 from tests.hub.test_datasets import REPO, assert_nothing_private, card_of
 from tests.samples import png, raw_rows, visualprm_archives, write_corpus, write_jsonl
 
+FOREIGN = 'datasets.Dataset.from_list([{"question": "Q?", "steps": ["a"], "mc_scores": [0.5]}])'
+
 
 def parquet(**columns):
     pq.write_table(pa.table(columns), buffer := io.BytesIO())
@@ -31,6 +33,8 @@ def test_stock_pushes_hold_the_pictures_in_any_process(hub, tmp_path):
             scored = rollouts.map(add_bis)
         scored.push_to_hub("me/stock", "cached")
         load_rollouts("bare").push_to_hub("me/bare")
+        add_bis(load_rollouts("corpus", streaming=True)).push_to_hub("me/stock", "stream")
+        load_rollouts("corpus", streaming=True).map(add_bis).push_to_hub("me/bare", "untyped")
         assert datasets.arrow_dataset.require_decoding is require_decoding
         select(rollouts, 0.5).push_to_hub("me/subset")
         pushed = datasets.load_dataset("me/subset", split="train")
@@ -39,7 +43,7 @@ def test_stock_pushes_hold_the_pictures_in_any_process(hub, tmp_path):
     """)
     hub.run('datasets.load_from_disk("saved").push_to_hub("me/stock", "saved")')
     shards = [content for name, content in hub.files("datasets/me/stock").items() if name.endswith(".parquet")]
-    assert [pq.read_table(io.BytesIO(each))["images"][0][0]["bytes"].as_py() for each in shards] == [png(0)] * 3
+    assert [pq.read_table(io.BytesIO(each))["images"][0][0]["bytes"].as_py() for each in shards] == [png(0)] * 5
     for name in ("stock", "bare"):
         assert_nothing_private(hub, f"datasets/me/{name}", tmp_path)
 
@@ -55,7 +59,7 @@ def test_a_push_holds_what_is_shown_and_no_local_path(hub, tmp_path):
             for push in (lambda: push_dataset(rows, "me/subset"), lambda: select(rows, 1).push_to_hub("me/subset")):
                 with pytest.raises(InputError, match="'note' would upload local paths"):
                     push()
-        rows = rollouts.add_column("note", ["I open /mnt/data/image.png and get 3/4/5."] * 4)
+        rows = rollouts.add_column("note", ["I open /mnt/data/image.png and /var/log to get 3/4/5."] * 4)
         rows = rows.with_transform(lambda batch: batch | {"question": ["[redacted]"] * len(batch["id"])})
         push_dataset(rows, "me/subset", "plain")
         select(rows, 1).push_to_hub("me/subset")
@@ -79,6 +83,8 @@ def test_the_card_follows_the_rows_that_the_repo_holds(hub, tmp_path):
             ["cc-by-nc-4.0", "mit"],
             True,
         ),
+        (f'datasets.concatenate_datasets([load_rollouts("free"), {FOREIGN}]).select(range(60, 65))', "a", None, False),
+        ('"strict"', "a", "cc-by-nc-4.0", True),
         ('"unknown"', "b", None, True),
     ]:
         hub.run(f'{start}select({rows}, 0.5).push_to_hub("me/subset", "{config}")')

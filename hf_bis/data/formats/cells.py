@@ -155,8 +155,7 @@ def as_text(value: Any) -> str:
 def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
     if kind == pa.string() and values.type not in (pa.string(), pa.large_string(), pa.null()):
         raise pa.ArrowNotImplementedError
-    # Through its shortest decimal form, a float32 0.1 becomes 0.1, and not a number just above that threshold.
-    return (values.cast(pa.string()) if values.type == pa.float32() else values).cast(kind)
+    return values.cast(kind)
 
 
 def _coalesced(first: list[Any], second: list[Any]) -> list[Any]:

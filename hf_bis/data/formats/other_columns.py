@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from hf_bis.data.formats.cells import text_array
+from hf_bis.data.formats.cells import TableCells, text_array
 from hf_bis.data.formats.columns import SHARED_NAMES, Names
 from hf_bis.data.schema import BIS_COLUMNS, SCHEMA
 from hf_bis.data.sources.records import RecordBatch, parse_record
@@ -16,7 +16,7 @@ from hf_bis.io.arrow import single, with_column
 KeepColumns = list[str] | bool
 
 _OURS = (*SCHEMA.names, *BIS_COLUMNS)
-_MISFIT = (pa.ArrowException, OverflowError)
+_MISFIT = (pa.ArrowException, OverflowError, UnicodeEncodeError)
 
 
 def with_shown(rollouts: pa.Table, shown: pa.Table) -> pa.Table:
@@ -27,20 +27,33 @@ def with_shown(rollouts: pa.Table, shown: pa.Table) -> pa.Table:
     return with_others(rollouts, RecordBatch(shown, ()), [shown.schema.field(name) for name in others])
 
 
+def with_read_question(table: pa.Table) -> pa.Table:
+    """A table from `with_shown`, whose `question` is again the one that is read from it."""
+    if "question_orig" not in table.column_names:
+        return table
+    return with_column(
+        table, "question", TableCells(table, {"question": ("question_orig", "question")}).texts("question")
+    )
+
+
 def with_others(rollouts: pa.Table, batch: RecordBatch, fields: Collection[pa.Field]) -> pa.Table:
     """The rollout rows of a batch with these columns of its records."""
     for field, values in zip(fields, _values(batch, [field.name for field in fields]), strict=True):
         if not (isinstance(values, pa.ChunkedArray) and values.type == field.type):
             values = values if isinstance(values, list) else values.to_pylist()
-            values = text_array(values) if field.type == pa.string() else pa.array(values, field.type)
+            try:
+                values = text_array(values) if field.type == pa.string() else pa.array(values, field.type)
+            except _MISFIT as error:
+                raise InputError(f"The column {field.name!r} cannot be kept: {error}") from error
         rollouts = rollouts.append_column(field, values)
     return rollouts
 
 
 def types_in(batch: RecordBatch, keep: KeepColumns, read: Names) -> list[pa.Field]:
     """The batch's columns to keep. With True, those are all that are not `read` already."""
-    used = {*_OURS, *(name for names in read.values() for name in names)}
-    wanted = [name for name in batch.columns(None) if (name in keep if isinstance(keep, list) else name not in used)]
+    present = batch.columns(None)
+    used = {*_OURS, *(next((name for name in names if name in present), None) for names in read.values())}
+    wanted = [name for name in present if (name in keep if isinstance(keep, list) else name not in used)]
     return [pa.field(name, _type_of(values)) for name, values in zip(wanted, _values(batch, wanted), strict=True)]
 
 

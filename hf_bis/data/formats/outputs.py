@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from hf_bis.data.formats.rollout_layouts import MMPRM_MARKER, MMPRM_PROCESS, MMPRM_QUESTION
 from hf_bis.data.schema import SCHEMA
 from hf_bis.data.sources.records import table_records
+from hf_bis.data.validation import label_cut
 from hf_bis.errors import InputError, check_choice
 from hf_bis.io.arrow import list_lengths, make_lists, single
 
@@ -51,7 +52,7 @@ class Output:
 
 def _labels(table: pa.Table, output: Output) -> pa.ListArray:
     scores = pc.list_flatten(table["mc_scores"])
-    labels = scores if output.labels == "soft" else pc.greater(scores, output.label_threshold)
+    labels = scores if output.labels == "soft" else pc.greater(scores, label_cut(output.label_threshold))
     return make_lists(labels, list_lengths(table["mc_scores"]))
 
 

@@ -11,9 +11,7 @@ from hf_bis.data.formats.layout import Layout
 def as_python(value: Any) -> Any:
     """A value of a numpy- or torch-formatted dataset as Python's own types."""
     if hasattr(value, "tolist"):
-        array = np.asarray(value)
-        # Those formats cast scores to float32, whose shortest decimal form undoes that.
-        value = (array.astype(str).astype(np.float64) if array.dtype == np.float32 else array).tolist()
+        value = value.tolist()
     if isinstance(value, list | tuple):
         return [as_python(each) for each in value]
     return {key: as_python(each) for key, each in value.items()} if isinstance(value, dict) else value

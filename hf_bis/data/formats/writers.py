@@ -82,9 +82,7 @@ def write_parquet(path: Path, tables: Iterable[pa.Table], features: dict[str, An
     if features is not None:
         from hf_bis.data.datasets_api import features_of
 
-        known = features_of(first.schema.remove_metadata())
-        known.update({name: each for name, each in features.items() if name in known and name != "images"})
-        metadata = known.arrow_schema.metadata
+        metadata = features_of(first.schema.remove_metadata(), features).arrow_schema.metadata
     schema = first.schema.with_metadata({**metadata, VERSION_KEY: str(FORMAT_VERSION)})
     with pq.ParquetWriter(path, schema, use_dictionary=["source"], write_statistics=False) as writer:
         writer.write_table(first)

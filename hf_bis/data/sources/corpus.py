@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -13,10 +13,9 @@ import xxhash
 from hf_bis.data.formats.columns import check_mapped_columns
 from hf_bis.data.formats.other_columns import common_types
 from hf_bis.data.hashes import Checksum
-from hf_bis.data.provenance import InputFile, Provenance, Reading, Recipe, read_recipe
+from hf_bis.data.provenance import InputFile, Provenance, Reading, Recipe, read_recipe, source_names
 from hf_bis.data.sources.finding import Found
 from hf_bis.data.sources.image_roots import (
-    checked_roots,
     default_roots,
     fetch_private_images,
     given_roots,
@@ -80,12 +79,10 @@ class Corpus:
                 others = common_types((field for each in types for field in each), options.keep_columns, self.name)
             self.files = [replace(each, others=tuple(others)) for each in self.files]
 
-    @cached_property
-    def dataset_files(self) -> list[RolloutFile]:
-        """The files, for rows whose pictures may be opened later and by anyone."""
+    def fetch_private_images(self) -> None:
+        """Call this before handing out rows whose pictures may be opened."""
         for repo in [] if self._images else filter(None, (each.repo for each in self.found)):
             fetch_private_images(repo)
-        return [replace(each, roots=checked_roots(each)) for each in self.files]
 
     def read(
         self, files: Sequence[RolloutFile], work: Callable[[RolloutFile, FileReport], Result], description: str
@@ -115,7 +112,9 @@ class Corpus:
         if changed := [path for path, stamp in self.stamps.items() if stamp != _stamp(path)]:
             raise InputError(f"{changed[0]} changed while it was in use; run the selection again.")
 
-    def provenance(self, facts: list[FileFacts] | None = None, checksums: Iterable[Checksum] = ()) -> Provenance:
+    def provenance(
+        self, facts: list[FileFacts] | None = None, checksums: Iterable[Checksum] = (), sources: Iterable[str] = ()
+    ) -> Provenance:
         """Where the rows came from. With the `facts` of each file from a whole pass, also refuse or warn."""
         known, inputs = iter(facts or [FileFacts(None, 0, 0, "")] * len(self.files)), []
         for each in self.found:
@@ -130,7 +129,13 @@ class Corpus:
         options = self.options
         reading = Reading(dict(options.columns or {}), options.on_invalid, self._images, options.keep_columns)
         return Provenance(
-            inputs, reading, sorted(self.stamps), skipped, self._recipe(facts), sum(checksums, Checksum())
+            inputs,
+            reading,
+            sorted(self.stamps),
+            skipped,
+            self._recipe(facts),
+            sum(checksums, Checksum()),
+            source_names(sources),
         )
 
     def _recipe(self, facts: list[FileFacts] | None) -> Recipe | None:

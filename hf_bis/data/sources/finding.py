@@ -13,7 +13,7 @@ from hf_bis.data.provenance import RECIPE_SUFFIX, Input
 from hf_bis.data.sources.files import DataFile, is_data_file, is_zip, local_file, may_hold_data
 from hf_bis.data.sources.listing import OTHER_SPLIT, Listing, warn_of_left_out
 from hf_bis.data.sources.options import ReadOptions
-from hf_bis.data.sources.splits import Splits, choose_split, split_of
+from hf_bis.data.sources.splits import choose_split, implied_splits, split_of
 from hf_bis.errors import InputError, MissingFileError
 from hf_bis.images.references import RootSpec, distinguishing_depth, path_parts
 from hf_bis.io.atomic import StrPath
@@ -44,10 +44,10 @@ def find_inputs(inputs: Inputs, options: ReadOptions) -> list[Found]:
     if not names:
         raise InputError("No input was given.")
     recorded = options.recipe.inputs if options.recipe and len(options.recipe.inputs) == len(names) else []
-    names = names if recorded else _one_split(names, options)
+    names, whole = (names, []) if recorded else _one_split(names, options)
     found, seen = [], set()
     for name, then in zip_longest(names, recorded):
-        each = _find(name, options, then)
+        each = _find(name, replace(options, split=None) if name in whole and options.split != "all" else options, then)
         keys = [(file.remote, file.location, file.member) for file in each.files]
         found.append(replace(each, files=[file for file, key in zip(each.files, keys, strict=True) if key not in seen]))
         seen.update(keys)
@@ -58,17 +58,17 @@ def find_inputs(inputs: Inputs, options: ReadOptions) -> list[Found]:
     ]
 
 
-def _one_split(names: list[str], options: ReadOptions) -> list[str]:
-    """A shell hands over a pattern's matches one by one, and they may be of several splits."""
-    named = {name: split_of(Path(name).name) for name in names if Path(name).is_file() and not is_zip(name)}
-    splits: Splits = {}
-    for name, split in named.items():
-        splits.setdefault(split or "train", []).append(name)
-    if len(splits) < 2 or not (options.split or options.purpose == "training" or "train" in named.values()):
-        return names
+def _one_split(names: list[str], options: ReadOptions) -> tuple[list[str], list[str]]:
+    """The inputs to read, and those that are a whole split. A shell hands over a pattern's matches one by one."""
+    paths = {Path(name).absolute().as_posix(): name for name in names if Path(name).exists()}
+    # A folder or an archive whose name says nothing may hold several splits.
+    whole = [path for path in paths if split_of(Path(path).name) or (Path(path).is_file() and not is_zip(path))]
+    if len(splits := implied_splits(whole)) < 2:
+        return names, []
     split, chosen = choose_split("The input", splits, options.split, options.purpose)
-    warn_of_left_out([name for name in named if name not in chosen], OTHER_SPLIT.format(split))
-    return [name for name in names if name in chosen or name not in named]
+    left_out = [paths[path] for path in whole if path not in chosen]
+    warn_of_left_out(left_out, OTHER_SPLIT.format(split))
+    return [name for name in names if name not in left_out], [paths[path] for path in chosen]
 
 
 def _find(name: str, options: ReadOptions, then: Input | None) -> Found:

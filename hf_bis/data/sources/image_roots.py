@@ -15,15 +15,13 @@ from hf_bis.data.sources.rollout_file import FileReport, RolloutFile
 from hf_bis.data.sources.subsets import recipe_of, trusted_roots
 from hf_bis.errors import MissingFileError
 from hf_bis.images.columns import Roots, image_parts, written_paths
-from hf_bis.images.references import ABSOLUTE_PATH, NOWHERE, RootSpec, distinguishing_depth, split_reference
-from hf_bis.images.roots import may_hold
+from hf_bis.images.references import ABSOLUTE_PATH, NOWHERE, RootSpec, distinguishing_depth
 from hf_bis.io.atomic import StrPath
 from hf_bis.io.hub_files import HubFiles
 
 LIGHT_ENDING = "-light.parquet"
 VERSION_KEY = "hf_bis_format_version"
 
-_LOOKED_FOR = 256
 _STEPWISE = ["prompt", "completions", "labels", "images", "source"]
 
 
@@ -56,22 +54,6 @@ def given_roots(files: list[RolloutFile], location: str) -> list[Roots]:
     return [Roots(root, own=each.roots.own, given=True) for each in files]
 
 
-def checked_roots(file: RolloutFile) -> Roots:
-    """The roots for a dataset's rows. If the first pictures are all absent, it would be no use to name a folder."""
-    if file.roots.given or file.file.remote:
-        return file.roots
-    paths: list[str] = []
-    for table in _tables(file, brief=False):
-        data, named, _ = image_parts(table)
-        paths += named.filter(data.is_null()).unique()[:_LOOKED_FOR].to_pylist()
-        references = (split_reference(path) for path in paths)
-        if not paths or any(root and may_hold(root, written) for root, written in references):
-            return file.roots
-        if len(paths) >= _LOOKED_FOR:
-            break
-    return Roots(NOWHERE)
-
-
 def fetch_private_images(repo: HubFiles) -> None:
     """Rows hold no token, so pictures that only a given token can reach must be in the cache before they are needed."""
     if repo.needs_its_token():
@@ -89,14 +71,10 @@ def _is_subset(file: DataFile) -> bool:
 
 def _absolute_paths(file: RolloutFile) -> Iterator[str]:
     """The absolute image paths in a file, or none if its first rows have none."""
-    for number, table in enumerate(_tables(file, brief=True)):
+    lenient = replace(file, options=replace(file.options, on_invalid="skip"))
+    for number, (table, _) in enumerate(lenient.read(FileReport(), brief=True)):
         paths = written_paths(image_parts(table)[1])
         found = paths.filter(pc.match_substring_regex(paths, ABSOLUTE_PATH)).to_pylist()
         if not found and not number:
             return
         yield from found
-
-
-def _tables(file: RolloutFile, *, brief: bool) -> Iterator[pa.Table]:
-    lenient = replace(file, options=replace(file.options, on_invalid="skip"), others=())
-    return (table for table, _ in lenient.read(FileReport(), brief=brief))

@@ -1,15 +1,24 @@
 """Chooses the files to read among those of a folder, a zip file, a pattern or a repo. The others are named."""
 
+import re
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hf_bis.data.provenance import RECIPE_SUFFIX, Input
+from hf_bis.data.provenance import RECIPE_SUFFIX, Input, InputFile
 from hf_bis.data.sources.files import DataFile, is_data_file, is_zip, may_hold_data
 from hf_bis.data.sources.options import ReadOptions
-from hf_bis.data.sources.splits import Splits, choose_config, choose_split, declared_splits, implied_splits, split_of
+from hf_bis.data.sources.splits import (
+    Splits,
+    choose_config,
+    choose_split,
+    data_dir,
+    declared_splits,
+    implied_splits,
+    split_of,
+)
 from hf_bis.errors import InputError, printable
 from hf_bis.io.card_header import split_card
 
@@ -40,14 +49,17 @@ class Listing:
         if then is None:
             return self._choose(options, warn_of_left_out)
         options = replace(options, config_name=options.config_name or then.config_name)
+        if not then.files:
+            # Version 1 listed no files of a stream. It left a split out only beside a path that starts with "train".
+            named = self.card or any(re.search(r"(^|/)train[-_./]", name) for name in self.names)
+            files, facts = self._choose(replace(options, split=then.split or (None if named else "all")), _silently)
+            return [replace(file, source=file.stem) for file in sorted(files, key=lambda file: file.name)], facts
         # The rules for splits and sources have changed since version 1, and the folder may have gained files.
         for split in (options.split or then.split, "all"):
             with suppress(InputError):
-                files, facts = self._choose(replace(options, split=split), lambda *_: None)
-                files = [file for file in files if file.path.name in {each.name for each in then.files}]
-                if [file.path.name for file in files] == [each.name for each in then.files] and files:
-                    pairs = zip(files, then.files, strict=True)
-                    return [replace(file, source=each.source or file.stem) for file, each in pairs], facts
+                files, facts = self._choose(replace(options, split=split), _silently)
+                if recorded := _as_recorded(files, then.files):
+                    return recorded, facts
         return self._choose(replace(options, split=options.split or then.split), warn_of_left_out)
 
     def _choose(
@@ -55,8 +67,7 @@ class Listing:
     ) -> tuple[list[DataFile], dict[str, Any]]:
         header, _ = split_card(self.card)
         config = choose_config(self.where, header, options.config_name)
-        folder = f"{config['data_dir'].rstrip('/')}/".removeprefix("./") if config.get("data_dir") else ""
-        names = sorted(name for name in self.names if may_hold_data(name) and name.startswith(folder))
+        names = sorted(name for name in self.names if may_hold_data(name) and name.startswith(data_dir(config)))
         opened: dict[str, DataFile] = {}
         if splits := declared_splits(config, names):
             served = {
@@ -68,8 +79,9 @@ class Listing:
                 splits.setdefault(name.partition("/")[0], []).append(name)
         else:
             for name in self._without_by_products(names, left_out):
-                # An archive that names no split may hold several.
-                inside = self.file_of(name).members() if is_zip(name) and not split_of(name) else None
+                # An archive may hold several splits. Looking into one on the Hub downloads it.
+                looks = split_of(name) is None or (split_of(name) == "train" and options.purpose != "evaluation")
+                inside = self.file_of(name).members() if is_zip(name) and looks else None
                 opened |= {f"{name}/{file.member}": file for file in inside or ()}
                 splits |= {name: []} if inside is None else {}
             splits = implied_splits(sorted([*splits, *opened]))
@@ -88,8 +100,10 @@ class Listing:
 
     def _readable(self, splits: Splits, left_out: Callable[[Collection[str], str], None]) -> Splits:
         unread = [name for own in splits.values() for name in own if not is_data_file(name)]
-        readable = {split: kept for split, own in splits.items() if (kept := list(filter(is_data_file, own)))}
-        if not readable:
+        readable = {
+            split: kept for split, own in splits.items() if (kept := list(filter(is_data_file, own))) or not own
+        }
+        if not any(readable.values()):
             found = f" It holds {printable(unread[0])}." if unread else ""
             raise InputError(f"{self.where} holds no JSON, JSON Lines, Parquet or Arrow files.{found}")
         left_out(unread, "they are not JSON, JSON Lines, Parquet or Arrow")
@@ -106,6 +120,22 @@ class Listing:
             return names
         left_out(sorted(recipes & {*names}), "they are subsets. Name one to read it")
         return [name for name in names if name not in recipes]
+
+
+def _as_recorded(files: list[DataFile], recorded: list[InputFile]) -> list[DataFile] | None:
+    """The files that a recipe lists, in its order and as its sources, if all are there."""
+    rest, chosen = sorted(files, key=lambda file: file.name), []
+    for each in recorded:
+        if not (namesakes := [file for file in rest if file.path.name == each.name]):
+            return None
+        same = (file for file in namesakes if len(namesakes) > 1 and each.xxh3_128 and file.digest() == each.xxh3_128)
+        rest.remove(file := next(same, namesakes[0]))
+        chosen.append(replace(file, source=each.source or file.stem))
+    return chosen
+
+
+def _silently(names: Collection[str], reason: str) -> None:
+    """A recipe says which files are read."""
 
 
 def warn_of_left_out(names: Collection[str], reason: str) -> None:

@@ -7,7 +7,7 @@ from hf_bis.data.formats.columns import ColumnMap
 from hf_bis.data.formats.registry import check_names
 from hf_bis.data.provenance import Recipe
 from hf_bis.data.sources.splits import Purpose
-from hf_bis.errors import check_choice
+from hf_bis.errors import InputError, check_choice
 from hf_bis.io.atomic import StrPath
 
 OnInvalid = Literal["error", "skip"]
@@ -40,5 +40,7 @@ class ReadOptions:
         check_names(self.columns)
         if not isinstance(keep := self.keep_columns or False, bool):
             keep = [keep] if isinstance(keep, str) else list(keep)
+            if taken := [name for name in keep if (self.columns or {}).get(name, name) != name]:
+                raise InputError(f"The column {taken[0]!r} cannot be kept: the rollout row has one of that name.")
         object.__setattr__(self, "keep_columns", keep)
         object.__setattr__(self, "split", self.split and str(self.split))

@@ -25,9 +25,10 @@ _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
 
 def split_of(name: str) -> str | None:
     """The split that a relative path names, in any letter case, if it names one."""
-    words = _words(name)
-    known = next((split for split, keywords in _KEYWORDS.items() if words & {*keywords}), None)
-    return known or ((match := _SHARD.fullmatch(name)) and match[1])
+    # A file or folder that is called just that counts first: mmlu_eval/train.jsonl is for training.
+    whole = {re.split(r"\.|-\d", part)[0] for part in name.lower().split("/")}
+    known = (split for words in (whole, _words(name)) for split, own in _KEYWORDS.items() if words & {*own})
+    return next(known, (match := _SHARD.fullmatch(name)) and match[1])
 
 
 def implied_splits(names: Collection[str]) -> Splits:
@@ -41,16 +42,22 @@ def implied_splits(names: Collection[str]) -> Splits:
     return splits
 
 
+def data_dir(config: dict[str, Any]) -> str:
+    """What the paths of a config's files start with."""
+    return f"{config['data_dir'].rstrip('/')}/".removeprefix("./") if config.get("data_dir") else ""
+
+
 def declared_patterns(config: dict[str, Any]) -> Splits:
     """The patterns of each split of a card's config, from the top of the repo."""
+    if not config.get("data_files"):
+        return {}
     from hf_bis.data.datasets_api import sanitize_patterns
 
-    folder = f"{config['data_dir'].rstrip('/')}/" if config.get("data_dir") else ""
     try:
-        patterns = sanitize_patterns(config["data_files"]) if config.get("data_files") else {}
+        patterns = sanitize_patterns(config["data_files"])
     except (ValueError, TypeError) as error:
         raise InputError(f"The data_files in README.md are malformed: {error}") from error
-    return {split: [(folder + each).removeprefix("./") for each in own] for split, own in patterns.items()}
+    return {split: [(data_dir(config) + each).removeprefix("./") for each in own] for split, own in patterns.items()}
 
 
 def declared_splits(config: dict[str, Any], names: Collection[str]) -> Splits:
@@ -84,7 +91,9 @@ def choose_split(where: str, splits: Splits, wanted: str | None, purpose: Purpos
         named = [] if split == "train" else [name for each in splits.values() for name in each if split in _words(name)]
         if not (own or named or wanted == "all"):
             choices = ", ".join([*splits, "all"])
-            raise InputError(f"{where} has no split {split!r}. Pass --split (split= in Python) with one of: {choices}.")
+            raise InputError(
+                f"{where} has no files of the split {split!r}. Pass --split (split= in Python) with one of: {choices}."
+            )
         files += own or named
     return wanted, list(dict.fromkeys(files))
 

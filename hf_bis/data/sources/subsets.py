@@ -4,10 +4,6 @@ Its recipe says so. But a file from someone else must not name the folder that i
 if it is signed with this user's key.
 """
 
-import hmac
-import os
-import secrets
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -16,7 +12,7 @@ import xxhash
 from hf_bis.data.provenance import RECIPE_SUFFIX, Recipe, Written, read_recipe
 from hf_bis.data.sources.files import DataFile, local_file
 from hf_bis.images.references import NOWHERE, RootSpec
-from hf_bis.io.atomic import staging_folder
+from hf_bis.io.sealing import seal, user_folder
 
 ImageRoots = dict[str, RootSpec]
 
@@ -34,16 +30,7 @@ def roots_by_source(pairs: set[tuple[str, RootSpec]], *, keeps_sources: bool) ->
 
 def sign(digest: str, roots: ImageRoots) -> str | None:
     """This user's signature for a file's hash and its image roots. None where there is no key and none can be made."""
-    key = _home() / "key"
-    with suppress(OSError):
-        if not key.is_file():
-            with staging_folder(key.parent) as scratch, suppress(FileExistsError):
-                (scratch / "key").touch(0o600)
-                (scratch / "key").write_text(secrets.token_hex())
-                # Unlike a rename, this fails if another process has made one meanwhile.
-                key.hardlink_to(scratch / "key")
-        return hmac.new(key.read_bytes(), msgspec.json.encode([digest, roots]), "sha256").hexdigest()
-    return None
+    return seal("subset", msgspec.json.encode([digest, roots]))
 
 
 def recipe_of(file: DataFile) -> Recipe | None:
@@ -65,7 +52,7 @@ def _version_1_roots(file: DataFile, recipe: Recipe | None) -> ImageRoots:
     """Version 1 kept them in a note in the user's cache. Without it, a corpus inside the subset's folder is safe."""
     stat = Path(file.location).stat()
     name = xxhash.xxh3_128_hexdigest(f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns}".encode())
-    if (note := _home() / "image_roots" / f"{name}.json").is_file():
+    if (note := user_folder() / "image_roots" / f"{name}.json").is_file():
         roots = msgspec.json.decode(note.read_bytes(), type=ImageRoots)
         return roots_by_source({*roots.items()}, keeps_sources=True)
     if not recipe or len(recipe.inputs) != 1 or not recipe.inputs[0].files:
@@ -76,9 +63,3 @@ def _version_1_roots(file: DataFile, recipe: Recipe | None) -> ImageRoots:
         return {}
     namesakes = [corpus] if corpus.is_file() else (path for path in corpus.rglob("*") if path.name == first.name)
     return {"": RootSpec(str(root))} if any(local_file(path).digest() == first.xxh3_128 for path in namesakes) else {}
-
-
-def _home() -> Path:
-    # huggingface_hub's rule for its home, without the fifth of a second that importing it takes.
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return Path(home).expanduser() / "hf_bis"

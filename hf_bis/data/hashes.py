@@ -66,7 +66,7 @@ def row_hashes(table: pa.Table, checked: CheckedScores) -> RowHashes:
     for part in (
         hash_texts(single(table["answer"])),
         _hash_lists(np.asarray(pc.binary_length(texts).fill_null(0)).astype(np.uint64), counts),
-        _hash_lists(np.nan_to_num(checked.values, nan=-1).view(np.uint64), checked.lengths),
+        _hash_lists(checked.values.view(np.uint64), checked.lengths),
         _hash_lists(np.asarray(samples.flatten().fill_null(-1)).astype(np.uint64), list_lengths(samples)),
     ):
         solution = mix(solution) ^ part

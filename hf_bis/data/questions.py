@@ -27,7 +27,7 @@ class _Held(NamedTuple):
 
 def plain_texts(texts: pa.Array) -> pa.Array:
     """Questions' words, in the form in which they are compared."""
-    return pc.utf8_trim_whitespace(_replaced(texts, (b"<image", b"\r"), r"<image ?\d*>|\r", ""))
+    return pc.utf8_trim_whitespace(_replaced(texts, (b"<", b"\r"), r"<image ?\d*>|\r", ""))
 
 
 def plain_paths(paths: pa.Array) -> pa.Array:

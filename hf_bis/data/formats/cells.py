@@ -68,7 +68,11 @@ class RecordCells(Cells):
             more = list(map(attrgetter(self._fields[each]), self._records))
             if any(more) or more.count(None) < len(more):
                 more = _coalesced(found, more) if found else more
-                found = list(map(_unpacked, more)) if msgspec.Raw in map(type, more) else more
+                found = (
+                    list(map(_unpacked, more))
+                    if each != self._names[name][0] and msgspec.Raw in map(type, more)
+                    else more
+                )
                 if all(found):
                     break
         return found or [None] * len(self._records)

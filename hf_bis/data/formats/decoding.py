@@ -21,6 +21,8 @@ from hf_bis.io.arrow import list_lengths
 
 Columns = dict[str, pa.Array]
 
+# So many records' Python objects stay in the processor's cache.
+_RECORDS_AT_ONCE = 512
 _SHARED_TYPES = dict.fromkeys(SHARED_NAMES, Any) | {"question": str | int | float}
 
 
@@ -81,12 +83,17 @@ class RolloutDecoder:
         if isinstance(batch.records, pa.Table) and self._layout.build:
             with suppress(pa.ArrowException):
                 return self._read(TableCells(batch.records, self.names), shared, malformed), malformed
-        records = batch.as_list(self._fields)
-        try:
-            rows = list(map(self._decode_line, records))
-        except (ValueError, TypeError, RecursionError):
-            rows = [self._decode_one(record, index, malformed) for index, record in enumerate(records)]
-        return self._read(RecordCells(rows, self.names, self._fields), shared, malformed), malformed
+        records, parts = batch.as_list(self._fields), []
+        for start in range(0, len(records), _RECORDS_AT_ONCE):
+            some = records[start : start + _RECORDS_AT_ONCE]
+            causes: dict[int, str] = {}
+            try:
+                rows = list(map(self._decode_line, some))
+            except (ValueError, TypeError, RecursionError):
+                rows = [self._decode_one(record, index, causes) for index, record in enumerate(some)]
+            parts.append(self._read(RecordCells(rows, self.names, self._fields), shared, causes))
+            malformed |= {start + index: cause for index, cause in causes.items()}
+        return {name: pa.concat_arrays([part[name] for part in parts]) for name in parts[0]}, malformed
 
     def _read(self, cells: Cells, shared: Sequence[str], malformed: dict[int, str]) -> Columns:
         columns = {name: cells.images(malformed) if name == "images" else cells.texts(name) for name in shared}

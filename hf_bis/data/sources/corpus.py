@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 import msgspec
+import pyarrow as pa
 import xxhash
 
 from hf_bis.data.formats.columns import check_mapped_columns
@@ -97,6 +98,8 @@ class Corpus:
                     spans.append((number, span))
                     yield partial(_reported, work, span)
 
+        # pyarrow imports pandas when it is first used. Done before forking, that happens once.
+        pa.array([])
         with running(tasks(), self.num_proc if digests else min(self.num_proc, len(files)), description) as finished:
             results = list(finished)
         shares: list[list[tuple[RolloutFile, FileReport, Result]]] = [[] for _ in files]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import msgspec
@@ -21,7 +22,7 @@ MAX_RECORD_BYTES = 64 << 20
 
 # Blocks stay in the processor's cache, and batches are large enough to hide the cost of a call into Arrow.
 _BLOCK_BYTES = 120 << 10
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES = 8 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -32,7 +33,7 @@ class RecordBatch:
     Attributes:
         records: The records.
         places: Each record's line, or its row in a table, from 1.
-        offsets: For JSON lines, the byte at which each starts.
+        offsets: For JSON lines, the bytes at which each starts and ends, shape (records, 2).
     """
 
     records: Any
@@ -95,14 +96,14 @@ def read_records(
             yield from _line_batches(file, stream, block, digest, *start)
 
 
-def lines_at(file: DataFile, offsets: np.ndarray) -> RecordBatch:
-    """The JSON lines that start at these bytes of a plain file."""
+def lines_at(file: DataFile, starts: np.ndarray, ends: np.ndarray) -> RecordBatch:
+    """The JSON lines between these bytes of a plain file."""
     lines = []
-    with file.open() as stream:
-        for offset in offsets.tolist():
-            stream.seek(offset)
-            lines.append(stream.readline())
-    return RecordBatch(lines, offsets)
+    with Path(file.location).open("rb", buffering=0) as stream:
+        for start, size in zip(starts.tolist(), (ends - starts).tolist(), strict=True):
+            stream.seek(start)
+            lines.append(stream.read(size))
+    return RecordBatch(lines, starts)
 
 
 def parse_record(record: Any) -> dict[str, Any]:
@@ -172,8 +173,9 @@ def _line_batches(
         if block and size < _BATCH_BYTES and (offset or len(lines) < 32):
             continue
         lines[0], offset = lines[0].removeprefix(codecs.BOM_UTF8) or b"\n", offset + size
-        starts = offset - np.cumsum(np.fromiter(map(len, reversed(lines)), np.int64, len(lines)))[::-1]
-        batch = RecordBatch(lines, range(first, first + len(lines)), starts)
+        lengths = np.fromiter(map(len, lines), np.int64, len(lines))
+        ends = offset - lengths.sum() + np.cumsum(lengths)
+        batch = RecordBatch(lines, range(first, first + len(lines)), np.stack([ends - lengths, ends], axis=1))
         if any(map(bytes.isspace, lines)):
             batch = batch.take([index for index, line in enumerate(lines) if not line.isspace()])
         if len(batch):
@@ -235,7 +237,7 @@ def _table_batches(stream: IO[bytes], start: bytes) -> Iterator[RecordBatch]:
         parquet = pq.ParquetFile(stream, pre_buffer=False)
         groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-        batches = parquet.iter_batches(batch_size=min(max(4 * _BATCH_BYTES // (row_bytes + 1), 1), 4096))
+        batches = parquet.iter_batches(batch_size=min(max(2 * _BATCH_BYTES // (row_bytes + 1), 1), 4096))
     elif start.startswith(b"ARROW1"):
         reader = pa.ipc.open_file(stream)
         batches = map(reader.get_batch, range(reader.num_record_batches))

@@ -18,8 +18,8 @@ from hf_bis.data.validation import CheckedScores, check_scores
 from hf_bis.errors import InputError, printable
 from hf_bis.images.columns import Roots
 
-_SPAN_BATCHES = 8
-_ROWS_AT_ONCE = 2048
+_SPAN_BATCHES = 4
+_ROWS_AT_ONCE = 4096
 
 
 class Span(NamedTuple):
@@ -39,7 +39,7 @@ class FileReport:
         rows: How many rollouts it holds.
         skipped: The numbers in the file, from 0, of the malformed records that were left out.
         first_skipped: Where the first of them is, and what is wrong with it.
-        offsets: The byte at which each record starts, batch by batch, where a later pass can go straight there.
+        offsets: Where each record starts and ends, batch by batch, if a later pass can go straight there.
     """
 
     digest: str = ""
@@ -103,7 +103,7 @@ class RolloutFile:
             # As many lines as a batch of the first pass had, however long they are.
             size = min(max(map(len, report.offsets)), _ROWS_AT_ONCE)
             for numbers in np.split(wanted, range(size, len(wanted), size)):
-                yield self._decode(lines_at(self.file, offsets[numbers - first]), numbers)[0]
+                yield self._decode(lines_at(self.file, *offsets[numbers - first].T), numbers)[0]
             return
         for batch, numbers in self._batches(None):
             if (chosen := np.isin(numbers, wanted, kind="table")).any():
@@ -117,7 +117,7 @@ class RolloutFile:
         for number, (batch, numbers) in enumerate(self._batches(digest)):
             if number % _SPAN_BATCHES == 0 and number and batch.offsets is not None:
                 yield replace(self, span=span._replace(end=end))
-                span = Span((int(batch.offsets[0]), int(batch.places[0])), end)
+                span = Span((int(batch.offsets[0, 0]), int(batch.places[0])), end)
             end += len(numbers)
         yield replace(self, span=span._replace(end=end))
 

@@ -13,7 +13,7 @@ from pandas import DataFrame
 from hf_bis.curation.formula import DEFAULT_ALPHA, Terms, check_alpha, rollout_terms
 from hf_bis.curation.scoring import scored_columns, table_terms, with_terms
 from hf_bis.data.dataset_rows import visible_rows
-from hf_bis.data.datasets_api import format_of, unread_table, with_columns
+from hf_bis.data.datasets_api import format_of, peek, unread_table, with_columns
 from hf_bis.data.formats.rows import as_python, is_batch
 from hf_bis.errors import InputError
 from hf_bis.version import __version__
@@ -68,7 +68,7 @@ def _columns_for(rows: Mapping[str, Any], alpha: float) -> dict[str, Any]:
     layout, names = scored_columns(tuple(rows))
     if (table := unread_table(rows, names)) is not None:
         return table_terms(table.select(names), alpha)._asdict()
-    values = [rows[name] for name in names]
+    values = [peek(rows, name) if name == "steps" else rows[name] for name in names]
     # For a usable row, building arrays would cost more than the rest of `map`. All else takes the way that checks it.
     with suppress(TypeError, LookupError, ValueError, AttributeError):
         if type(values[-1]) in (list, str, dict):

@@ -11,7 +11,7 @@ import xxhash
 from datasets import Dataset, DatasetInfo, Features, Image, IterableDataset, List
 from datasets.data_files import sanitize_patterns as sanitize_patterns
 from datasets.features.features import require_storage_embed as require_storage_embed
-from datasets.formatting.formatting import LazyBatch
+from datasets.formatting.formatting import LazyBatch, LazyRow
 from datasets.iterable_dataset import ArrowExamplesIterable
 from datasets.table import InMemoryTable, MemoryMappedTable, concat_tables
 from datasets.utils.py_utils import convert_file_size_to_int as convert_file_size_to_int
@@ -80,7 +80,12 @@ def with_columns(dataset: Dataset, columns: dict[str, np.ndarray], key: object) 
 
 def unread_table(rows: Any, names: list[str]) -> pa.Table | None:
     """The Arrow table behind a batch of `map`, unless the caller may have changed one of these columns."""
-    return rows.pa_table if isinstance(rows, LazyBatch) and rows.keys_to_format.issuperset(names) else None
+    return rows.pa_table if type(rows) is LazyBatch and rows.keys_to_format.issuperset(names) else None
+
+
+def peek(rows: Any, name: str) -> Any:
+    """`rows[name]`, for a column of plain values, without making `map` encode it again."""
+    return rows.pa_table[name].to_pylist()[0] if type(rows) is LazyRow and name in rows.keys_to_format else rows[name]
 
 
 def stream_of(read: Callable[[Any], Iterator[pa.Table]], shards: list[Any], info: DatasetInfo) -> IterableDataset:

@@ -91,7 +91,7 @@ def open_rollouts(path: Inputs | Dataset, options: ReadOptions) -> Dataset | Ite
     files = corpus.files
     corpus.fetch_private_images()
     if options.streaming:
-        heads = (table for each in files if not each.file.remote for table, _ in islice(each.read(FileReport()), 1))
+        heads = (table for each in files[:4] if not each.file.remote for table, _ in islice(each.read(FileReport()), 1))
         found = any(map(has_pictures, heads)) or any(
             each.file.remote and each.roots.default != NOWHERE for each in files
         )

@@ -13,7 +13,7 @@ from pandas import DataFrame
 from hf_bis.curation.formula import DEFAULT_ALPHA, Terms, check_alpha, rollout_terms
 from hf_bis.curation.scoring import scored_columns, table_terms, with_terms
 from hf_bis.data.dataset_rows import visible_rows
-from hf_bis.data.datasets_api import format_of, peek, unread_table, with_columns
+from hf_bis.data.datasets_api import format_of, unread_steps, unread_table, with_columns
 from hf_bis.data.formats.rows import as_python, is_batch
 from hf_bis.errors import InputError
 from hf_bis.version import __version__
@@ -36,6 +36,9 @@ class AddBis:
     def __call__(self, rollouts: Any, *, alpha: float = DEFAULT_ALPHA) -> Any:
         if alpha is not DEFAULT_ALPHA:
             check_alpha(alpha)
+        # `map` calls this once for each row, so that case comes first and does the least.
+        if (row := unread_steps(rollouts)) and (terms := rollout_terms(row[0], row[1], alpha)):
+            return terms
         match rollouts:
             case DatasetDict() | IterableDatasetDict():
                 return type(rollouts)({name: self(split, alpha=alpha) for name, split in rollouts.items()})
@@ -68,13 +71,13 @@ def _columns_for(rows: Mapping[str, Any], alpha: float) -> dict[str, Any]:
     layout, names = scored_columns(tuple(rows))
     if (table := unread_table(rows, names)) is not None:
         return table_terms(table.select(names), alpha)._asdict()
-    values = [peek(rows, name) if name == "steps" else rows[name] for name in names]
+    values = [rows[name] for name in names]
     # For a usable row, building arrays would cost more than the rest of `map`. All else takes the way that checks it.
     with suppress(TypeError, LookupError, ValueError, AttributeError):
         if type(values[-1]) in (list, str, dict):
             rollout = layout.parse(*values)
             if terms := rollout_terms(rollout.steps, rollout.mc_scores, alpha):
-                return terms._asdict()
+                return terms
     values = as_python(values)
     batched = is_batch(rows, layout, values[-1])
     records = [dict(zip(names, row, strict=True)) for row in (zip(*values, strict=True) if batched else [values])]

@@ -38,16 +38,20 @@ def bis_terms(steps: Any, positives: Any, score_sum: Any, alpha: float) -> Terms
     return Terms((mixture + alpha) * reliability, p_pos, mixture, reliability)
 
 
-def rollout_terms(steps: Any, scores: Any, alpha: float) -> Terms | None:
-    """The terms of one rollout, without arrays; None unless it is usable."""
+def rollout_terms(steps: Any, scores: Any, alpha: float) -> dict[str, float] | None:
+    """The terms of one rollout by name, without arrays; None unless it is usable."""
     total = 0.0
-    for score in scores:
-        if not 0.0 <= score <= 1.0:
+    try:
+        for score in scores:
+            if not 0.0 <= score <= 1.0:
+                return None
+            total += score
+        if not (0 < len(scores) == len(steps) <= MAX_STEPS and all(map(str.strip, steps))):
             return None
-        total += score
-    if 0 < len(scores) == len(steps) <= MAX_STEPS and all(map(str.strip, steps)):
-        return bis_terms(len(scores), len(scores) - scores.count(0.0), total, alpha)
-    return None
+    except TypeError:
+        return None
+    bis, share, mixture, reliability = bis_terms(len(scores), len(scores) - scores.count(0.0), total, alpha)
+    return {"bis": bis, "bis_p_pos": share, "bis_mixture": mixture, "bis_reliability": reliability}
 
 
 def tally(checked: CheckedScores) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

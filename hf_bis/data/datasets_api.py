@@ -83,9 +83,11 @@ def unread_table(rows: Any, names: list[str]) -> pa.Table | None:
     return rows.pa_table if type(rows) is LazyBatch and rows.keys_to_format.issuperset(names) else None
 
 
-def peek(rows: Any, name: str) -> Any:
-    """`rows[name]`, for a column of plain values, without making `map` encode it again."""
-    return rows.pa_table[name].to_pylist()[0] if type(rows) is LazyRow and name in rows.keys_to_format else rows[name]
+def unread_steps(row: Any) -> tuple[Any, Any] | None:
+    """The steps and scores of a rollout row that `map` passes, read so that it need not encode them again."""
+    if type(row) is not LazyRow or "steps" not in row.keys_to_format or "mc_scores" not in row.keys_to_format:
+        return None
+    return row.pa_table.column("steps").to_pylist()[0], row.pa_table.column("mc_scores").to_pylist()[0]
 
 
 def stream_of(read: Callable[[Any], Iterator[pa.Table]], shards: list[Any], info: DatasetInfo) -> IterableDataset:

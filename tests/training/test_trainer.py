@@ -220,14 +220,14 @@ def test_boolean_labels_supervise_each_step_once_with_the_ids_of_scoring(tiny, t
 
 def test_bad_rows_stop_the_run_with_their_name(tiny, tmp_path):
     rows = training_rows()
-    with pytest.raises(InputError, match=r"Row 2 .*id r0-2.*4 steps but 1 scores"):
+    with pytest.raises(InputError, match=r"Row 2 .*4 steps but 1 scores"):
         PRMTrainer(tiny("internvl"), arguments(tmp_path), as_dataset([*rows[:2], rows[2] | {"mc_scores": [1.0]}]))
     missing = rows[4] | {"images": [{"bytes": None, "path": "gone.png"}]}
-    with pytest.raises(InputError, match=r"r1-1.*gone\.png"):
+    with pytest.raises(InputError, match=r"Row 4 .*gone\.png"):
         PRMTrainer(tiny("internvl"), arguments(tmp_path), as_dataset([*rows[:4], missing]))
     broken = rows[4] | {"images": [{"bytes": rows[4]["images"][0]["bytes"][:200], "path": "cut.png"}]}
     trainer = PRMTrainer(tiny("internvl"), arguments(tmp_path, dataloader_num_workers=1), as_dataset([broken]))
-    with pytest.raises(InputError, match=r"^Rollout r1-1 of s1: Image cut\.png is broken"):
+    with pytest.raises(InputError, match=r"^Row 0 of the dataset \(id r1-1\): Image cut\.png is broken"):
         trainer.train()
 
 

@@ -42,12 +42,12 @@ def rollout_terms(steps: Any, scores: Any, alpha: float) -> dict[str, float] | N
     """The terms of one rollout by name, without arrays; None unless it is usable."""
     total = 0.0
     try:
+        if not (0 < len(scores) == len(steps) <= MAX_STEPS and all(map(str.strip, steps))):
+            return None
         for score in scores:
             if not 0.0 <= score <= 1.0:
                 return None
             total += score
-        if not (0 < len(scores) == len(steps) <= MAX_STEPS and all(map(str.strip, steps))):
-            return None
     except TypeError:
         return None
     bis, share, mixture, reliability = bis_terms(len(scores), len(scores) - scores.count(0.0), total, alpha)

@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class KeptRows:
     rows with the same steps, by the rest. Exact copies are told apart by `with_indices`, or else by their order.
     """
 
-    def __init__(self, kept: np.ndarray, by_steps: dict[int, bool], by_details: dict[int, list[bool]]) -> None:
+    def __init__(self, kept: np.ndarray, by_steps: np.ndarray, by_details: dict[int, list[bool]]) -> None:
         self._kept, self._by_steps, self._by_details = kept, by_steps, by_details
         self._seen: Counter[int] = Counter()
         self._process = os.getpid()
@@ -62,9 +63,17 @@ class KeptRows:
             return self._is_kept(_steps_key(layout, values), rows, None, indices)
         return [self._is_kept(key, rows, at, None if indices is None else indices[at]) for at, key in enumerate(keys)]
 
+    def __getstate__(self) -> dict[str, Any]:
+        # `filter` hashes its function's pickle, which is slow for a large dict.
+        return {name: value for name, value in vars(self).items() if name != "_verdicts"}
+
+    @cached_property
+    def _verdicts(self) -> dict[int, int]:
+        return dict(zip(*self._by_steps.tolist(), strict=True))
+
     def _is_kept(self, steps: int, rows: Mapping[str, Any], at: int | None, index: int | None) -> bool:
-        if (verdict := self._by_steps.get(steps)) is not None:
-            return verdict
+        if (verdict := self._verdicts.get(steps)) is not None:
+            return bool(verdict)
         key = next(filter(self._by_details.__contains__, _detail_keys(steps, rows, at)), None)
         if key is None:
             raise InputError(
@@ -111,7 +120,7 @@ def bis_filter(
             for row, position in zip(table_records(table.filter(contested[rows])), rows[contested[rows]], strict=True):
                 for key in _detail_keys(int(keys[position]), row):
                     by_details[key].append(bool(kept[position]))
-    by_steps = dict(zip(keys[~contested].tolist(), kept[~contested].tolist(), strict=True))
+    by_steps = np.stack([keys, kept])[:, ~contested]
     return KeptRows(kept, by_steps, {key: each if len({*each}) > 1 else each[:1] for key, each in by_details.items()})
 
 

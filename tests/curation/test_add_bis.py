@@ -66,7 +66,7 @@ def test_dataset_dict(dataset, way):
     np.testing.assert_array_equal(values(WAYS[way](DatasetDict(train=dataset, test=dataset))["test"]), EXPECTED)
 
 
-@pytest.mark.parametrize("layout", ["numpy", "pandas", "arrow"])
+@pytest.mark.parametrize("layout", ["numpy", "torch", "pandas", "arrow"])
 def test_formatted_datasets(dataset, layout):
     formatted = dataset.select(range(2, 42)).with_format(layout)
     assert add_bis(formatted).format["type"] == layout

@@ -85,7 +85,19 @@ def test_exact_copies_are_left_out_whatever_the_order(corpus):
 
 def test_the_command_excludes_deduplicates_and_shows_other_fractions(cli, corpus, benchmark, tmp_path):
     shutil.copy(corpus / "source1.jsonl", corpus / "source2.jsonl")
-    words = ["--fraction", "0.3", "--exclude", benchmark, "--deduplicate", "--report", "a.html", "--output", "a.jsonl"]
+    words = [
+        "--fraction",
+        "0.3",
+        "--exclude",
+        benchmark,
+        "--deduplicate",
+        "--num-proc",
+        "2",
+        "--report",
+        "a.html",
+        "--output",
+        "a.jsonl",
+    ]
     output = cli("select", corpus, *words).stdout
     assert "excluded: 12, duplicate: 20" in output and "\n30% " in output and "Overlap with strategies" in output
     assert "Which fraction?" in (tmp_path / "a.html").read_text(encoding="utf-8")

@@ -138,6 +138,10 @@ class RolloutFile:
             if (first := first + len(batch)) == end:
                 return
 
+    def __getstate__(self) -> dict[str, object]:
+        # A decoder cannot be sent to another process, which makes its own.
+        return {name: value for name, value in vars(self).items() if name != "_decoder"}
+
     @cached_property
     def _decoder(self) -> RolloutDecoder:
         head = next(read_records(self.file))

@@ -62,7 +62,7 @@ class FractionGuide:
 
     def notes(self) -> list[str]:
         """What the table does not say, as sentences."""
-        notes = ["Shares are of all such in the corpus; under from tie, of the subset."]
+        notes = ["In brackets: the share of the corpus that is captured, and the share of the subset from a tie."]
         return (
             notes if self.ties_from is None else [*notes, f"The largest ties begin to decide at {self.ties_from:.1%}."]
         )

@@ -6,6 +6,7 @@ FOLDER keeps the corpus between runs. PATH is build_bis_subset.py from the paper
 """
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,17 +20,17 @@ from benchmarks.timing import side_by_side, timed
 
 
 def peak_memory(command: list[Any]) -> float:
-    """The highest sum of resident memory over a process and its children, in MiB. Linux only."""
+    """The highest memory of a process and its children, in MiB, counting shared pages once. Linux only."""
     process, peak = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), 0
     while process.poll() is None:
         try:
             children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-            pages = [Path(f"/proc/{pid}/statm").read_text().split()[1] for pid in (process.pid, *children)]
+            texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in (process.pid, *children)]
         except OSError:
             continue
-        peak = max(peak, sum(map(int, pages)))
+        peak = max(peak, sum(int(size) for text in texts for size in re.findall(r"^Pss: +(\d+)", text, re.MULTILINE)))
         time.sleep(0.02)
-    return peak * 4096 / 2**20
+    return peak / 1024
 
 
 def time_commands(corpus: Path, authors_script: str | None, repeats: int) -> None:

@@ -3,6 +3,7 @@
 import base64
 import os
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
@@ -27,6 +28,12 @@ def seal(text: str, about: bytes = b"") -> str | None:
 
 def unseal(word: str) -> str | None:
     """The text that this user sealed as that word, if any."""
+    return _unsealed(word, os.environ.get("HF_HOME"))
+
+
+@lru_cache(maxsize=256)
+def _unsealed(word: str, _home: str | None) -> str | None:
+    # Every picture of a corpus asks for the same word.
     with suppress(OSError, ValueError, InvalidTag):
         return os.fsdecode(_cipher().decrypt(base64.urlsafe_b64decode(f"{word}=="), [b""]))
     return None

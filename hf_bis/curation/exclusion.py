@@ -71,7 +71,7 @@ def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[list[Found]
         parts = [_questions_of(each, token) for each in benchmark]
         return [each for inputs, _ in parts for each in inputs], [each for _, own in parts for each in own]
     if is_inputs(benchmark):
-        found = find_inputs(benchmark, options := ReadOptions(token=token, purpose="evaluation"))
+        found = find_inputs(benchmark, options := ReadOptions(token=token, purpose="exclusion"))
         try:
             return found, _questions_of(read_problems(found, options, questions_only=True), token)[1]
         except InputError as error:

@@ -30,7 +30,8 @@ def benchmark(tmp_path):
     """Two of the corpus's questions under other names, one with another picture, and one more in the train split."""
     asked = {"<image1> Question 0-1?\n": 1, "Question 1-2?": 2, "Question 0-3?": 9}
     rows = [{"question": text, "image": f"{number}.jpg", "answer": "A"} for text, number in asked.items()]
-    folder = write_jsonl(tmp_path / "benchmark" / "test.jsonl", rows).parent
+    folder = write_jsonl(tmp_path / "benchmark" / "test.jsonl", rows[1:]).parent
+    write_jsonl(folder / "testmini.jsonl", rows[:1])
     write_jsonl(folder / "train.jsonl", [{"question": "Question 0-0?", "image": "0.jpg"}])
     for number in (0, 1, 2, 9):
         (folder / f"{number}.jpg").write_bytes(png(number))
@@ -39,7 +40,9 @@ def benchmark(tmp_path):
 
 @pytest.mark.parametrize("form", ["path", "problems", "dataset"])
 def test_a_benchmarks_questions_are_left_out_counted_and_recorded(corpus, benchmark, form, tmp_path):
-    rows = [row | {"image": str(benchmark / row["image"])} for row in read_jsonl(benchmark / "test.jsonl")]
+    rows = [
+        row | {"image": str(benchmark / row["image"])} for path in benchmark.glob("test*") for row in read_jsonl(path)
+    ]
     given = {
         "path": benchmark,
         "problems": [Problem(row["question"], [], [row["image"]]) for row in rows],

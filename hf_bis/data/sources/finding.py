@@ -84,7 +84,9 @@ def _find(name: str, options: ReadOptions, then: Input | None) -> Found:
         allowed = {"train", "all", split_of(path.name), path.name.partition(".")[0]}
         if options.config_name or allowed.isdisjoint((options.split or "all").split("+")):
             raise InputError(f"{name} is a single file, which has no configs or splits to choose from.")
-        listing, options = Listing(name, ["a.json"], lambda _: local_file(path)), replace(options, split=None)
+        file = local_file(path)
+        file = replace(file, source=then.files[0].source or file.stem) if then and then.files else file
+        return Found(Input(path=str(path.resolve())), [file])
     elif path.exists():
         raise InputError(f"{name} is not an ordinary file. Rollouts are read twice, so save them to a file first.")
     elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207

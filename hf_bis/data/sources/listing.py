@@ -80,7 +80,9 @@ class Listing:
         else:
             for name in self._without_by_products(names, left_out):
                 # An archive may hold several splits. Looking into one on the Hub downloads it.
-                looks = split_of(name) is None or (split_of(name) == "train" and options.purpose != "evaluation")
+                looks = split_of(name) is None or (
+                    split_of(name) == "train" and options.purpose in ("curation", "training")
+                )
                 inside = self.file_of(name).members() if is_zip(name) and looks else None
                 opened |= {f"{name}/{file.member}": file for file in inside or ()}
                 splits |= {name: []} if inside is None else {}
@@ -124,12 +126,15 @@ class Listing:
 
 def _as_recorded(files: list[DataFile], recorded: list[InputFile]) -> list[DataFile] | None:
     """The files that a recipe lists, in its order and as its sources, if all are there."""
-    rest, chosen = sorted(files, key=lambda file: file.name), []
+    by_name: dict[str, list[DataFile]] = {}
+    for file in sorted(files, key=lambda file: file.name):
+        by_name.setdefault(file.path.name, []).append(file)
+    chosen = []
     for each in recorded:
-        if not (namesakes := [file for file in rest if file.path.name == each.name]):
+        if not (namesakes := by_name.get(each.name)):
             return None
         same = (file for file in namesakes if len(namesakes) > 1 and each.xxh3_128 and file.digest() == each.xxh3_128)
-        rest.remove(file := next(same, namesakes[0]))
+        namesakes.remove(file := next(same, namesakes[0]))
         chosen.append(replace(file, source=each.source or file.stem))
     return chosen
 

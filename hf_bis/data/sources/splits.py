@@ -9,7 +9,7 @@ from typing import Any, Literal
 from hf_bis.errors import InputError
 
 # What the rows are for. Curation takes a corpus that has only a test split; training does not.
-Purpose = Literal["curation", "training", "evaluation"]
+Purpose = Literal["curation", "training", "evaluation", "exclusion"]
 Splits = dict[str, list[str]]
 
 # The words of `datasets`, to which a test holds them, and MathVista's. A name that has several is in the first split.
@@ -100,9 +100,10 @@ def choose_split(where: str, splits: Splits, wanted: str | None, purpose: Purpos
 
 def _default(splits: Splits, purpose: Purpose) -> str:
     kinds = {split: split_of(split) for split in splits}
-    if purpose == "evaluation":
+    if purpose in ("evaluation", "exclusion"):
         held_out = (split for kind in _HELD_OUT for split in splits if kinds[split] == kind)
         best = "test" if "test" in splits else next(held_out, None)
+        best = best if purpose == "evaluation" else None
         return best or "+".join(split for split in splits if kinds[split] != "train") or "+".join(splits)
     if len(splits) == 1 and (purpose == "curation" or {*kinds.values()}.isdisjoint(_HELD_OUT)):
         return next(iter(splits))

@@ -12,16 +12,16 @@ from hf_bis.curation.pools import Pool
 from hf_bis.data.hashes import hash_texts, mix
 from hf_bis.data.problem_files import read_problems
 from hf_bis.data.problems import Problem
-from hf_bis.data.provenance import Exclusion
+from hf_bis.data.provenance import Exclusion, Provenance
 from hf_bis.data.questions import Question, among, has_unknown_picture, plain_texts, question_groups
-from hf_bis.data.sources.finding import Found, find_inputs, is_inputs
+from hf_bis.data.sources.finding import find_inputs, is_inputs
 from hf_bis.data.sources.options import ReadOptions
 from hf_bis.errors import InputError
 
 
 def find_exclusion(pool: Pool, benchmark: Any, token: str | bool | None) -> Exclusion:
     """Which of the pool's rollouts are of the questions of a benchmark, given as `select` takes it."""
-    found, questions = _questions_of(benchmark, token)
+    origin, questions = _questions_of(benchmark, token)
     rows, asked = worded_alike(pool, questions)
     shared = among(asked, questions)
     unknown = {text for text, _ in filter(has_unknown_picture, questions)} if len(asked) else set()
@@ -39,8 +39,7 @@ def find_exclusion(pool: Pool, benchmark: Any, token: str | bool | None) -> Excl
             stacklevel=4,
         )
     hashes = [f"{each:016x}" for each in np.unique(pool.profile.identities(rows[shared]))]
-    files = [file.location for each in found for file in each.files]
-    return Exclusion([each.input for each in found], len(questions), hashes, files)
+    return Exclusion(origin.inputs, len(questions), hashes, origin.local_files)
 
 
 def worded_alike(pool: Pool, questions: Sequence[Question]) -> tuple[np.ndarray, list[Question]]:
@@ -64,22 +63,25 @@ def find_copies(pool: Pool, wanted: np.ndarray) -> np.ndarray:
     return np.delete(rows[order], np.unique(keys[order], return_index=True)[1])
 
 
-def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[list[Found], list[Question]]:
+def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[Provenance, list[Question]]:
     if isinstance(benchmark, Problem):
-        return [], [(benchmark.question, benchmark.images)]
+        return Provenance(), [(benchmark.question, benchmark.images)]
     if isinstance(benchmark, list | tuple):
         parts = [_questions_of(each, token) for each in benchmark]
-        return [each for inputs, _ in parts for each in inputs], [each for _, own in parts for each in own]
+        origins = (origin for origin, _ in parts if origin.inputs)
+        return sum(origins, Provenance()), [each for _, own in parts for each in own]
     if is_inputs(benchmark):
         found = find_inputs(benchmark, options := ReadOptions(token=token, purpose="exclusion"))
+        origin = Provenance([found[0].input], local_files=[file.location for file in found[0].files])
         try:
-            return found, _questions_of(read_problems(found, options, questions_only=True), token)[1]
+            return origin, _questions_of(read_problems(found, options, questions_only=True), token)[1]
         except InputError as error:
             raise type(error)(re.sub(r" Pass --column.*", " To exclude it, rename that column.", str(error))) from error
     from datasets import Dataset
 
+    from hf_bis.data.cache import provenance_of
     from hf_bis.data.dataset_rows import questions_in
 
     if not isinstance(benchmark, Dataset):
         raise InputError(f"exclude takes paths, Hub ids, problems or a Dataset; got {type(benchmark).__name__}.")
-    return [], questions_in(benchmark)
+    return provenance_of(benchmark), questions_in(benchmark)

@@ -9,6 +9,7 @@ from datasets import Dataset
 
 from hf_bis.data.cache import cache_folder, keep
 from hf_bis.data.datasets_api import open_arrow, require_storage_embed
+from hf_bis.errors import refusals_as_input_errors
 from hf_bis.io.atomic import staging_folder
 
 
@@ -19,8 +20,11 @@ def as_shown(dataset: Dataset) -> Dataset:
         hides = not layout["output_all_columns"] and layout["columns"] != dataset.column_names
         return dataset.select_columns(layout["columns"]) if hides else dataset
     # A transform may read anything, so its result is never taken from the cache.
-    with staging_folder(cache_folder()) as scratch:
-        options = {"batched": True, "batch_size": 64, "cache_file_name": str(scratch / "rows.arrow")}
+    with (
+        staging_folder(cache_folder()) as scratch,
+        refusals_as_input_errors("store what the dataset's transform gives"),
+    ):
+        options = {"batched": True, "batch_size": 256, "cache_file_name": str(scratch / "rows.arrow")}
         mapped = dataset.with_format("arrow").map(
             partial(_transformed, dataset), remove_columns=dataset.column_names, new_fingerprint="shown", **options
         )

@@ -14,7 +14,7 @@ from hf_bis.images.references import ABSOLUTE_PATH, PROTOCOL
 
 _IMAGE_PATH = rf"(?i){ABSOLUTE_PATH}[^\n]*{IMAGE_EXTENSION}$|{PROTOCOL}://"
 # In running text a path counts only if it leads into a folder here: models write /mnt/data/image.png of their own.
-_FOLDERS = r"""(?:^|file://|[\s"'`(\[=:,])((?:[A-Za-z]:[/\\]|/)[\w.-]+[/\\][\w.-]+)"""
+_FOLDERS = r"(?:^|file://|[^A-Za-z0-9_./\\])((?:[A-Za-z]:[/\\]|/)[\w.-]+[/\\][\w.-]+)"
 _EVERYWHERE = re.compile(r"/(usr|bin|dev|etc|lib|proc|sys|var/log|mnt/data)\b")
 
 

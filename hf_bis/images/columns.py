@@ -1,6 +1,7 @@
 """A table's `images` column: its parts, and its paths as references or as files write them."""
 
 import base64
+import random
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +20,7 @@ IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _PREFIX = f"^(?P<prefix>{PROTOCOL}://[^/]*/)"
 # A picture that was written beside JSON Lines. It is named for its content, so a namesake is the same picture.
 _UNPACKED = r"^[^/]*\.images/[0-9a-f]{32}(\.\w+)?$"
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS = 512
 _DATA_URI = re.compile(r"data:image/[\w.+-]+;base64,")
 
 
@@ -91,8 +92,8 @@ def written_paths(paths: pa.Array) -> pa.Array:
 
 def has_pictures(table: pa.Table) -> bool:
     """False if the table names pictures, and a sample of its rows has none that could be opened."""
-    rows = (table["images"][row].as_py() or [] for row in range(0, len(table), 1 + len(table) // _SAMPLED_ROWS))
-    images = [image for row in rows for image in row]
+    column, rows = table["images"], random.Random(0).sample(range(len(table)), min(len(table), _SAMPLED_ROWS))
+    images = [image for row in rows for image in column[row].as_py() or ()]
     return not images or any(image["bytes"] or may_exist(image["path"]) for image in images)
 
 

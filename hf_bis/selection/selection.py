@@ -158,7 +158,9 @@ class Selection(Subset):
             ]
             return bool(same_files) or recipe.corpus.digest == record.corpus.digest
 
-        inputs = [*origin.local_files, *(record.exclude.local_files if record.exclude else ())]
+        inputs = list(origin.local_files)
+        if record.exclude:
+            inputs += [*record.exclude.local_files, *(each.path for each in record.exclude.inputs if each.path)]
         all_known = isinstance(self.pool, FilePool) or (origin.local_files and not origin.changed)
         refuse_overwriting(path, inputs, None if all_known else is_earlier)
 

@@ -64,6 +64,22 @@ def test_what_a_shell_makes_of_a_pattern_is_split_by_its_folders(tmp_path, patte
     assert [read(inputs, split=split)[0] for split in (None, "test")] == [["train/geo.jsonl"], ["test/geo.jsonl"]]
 
 
+@pytest.mark.parametrize(
+    ("inputs", "split", "expected"),
+    [
+        (["geo", "test"], None, ["geo/a.jsonl"]),
+        (["m_eval", "geo"], None, ["m_eval/train.jsonl", "geo/a.jsonl"]),
+        (["m_eval", "test"], "test", ["m_eval/test.jsonl", "test/b.jsonl"]),
+        (["dev/x/c.jsonl", "geo/a.jsonl"], None, ["dev/x/c.jsonl", "geo/a.jsonl"]),
+        (["all"], None, ["all/train/geo_train.jsonl"]),
+    ],
+)
+def test_inputs_of_several_kinds(tmp_path, inputs, split, expected):
+    folder_of(tmp_path, ["geo/a.jsonl", "test/b.jsonl", "m_eval/train.jsonl", "m_eval/test.jsonl", "dev/x/c.jsonl"])
+    folder_of(tmp_path, ["all/train/geo_train.jsonl", "all/train/geo_test.jsonl", "all/train.val.jsonl"])
+    assert read([tmp_path / name for name in inputs], split=split)[0] == expected
+
+
 def test_a_folders_or_an_archives_name_does_not_overrule_the_splits_in_it(tmp_path):
     folder = folder_of(tmp_path, ["mmlu_eval/train.jsonl", "mmlu_eval/test.jsonl", "test/ai2d_train.jsonl"])
     (folder / "train_data.zip").write_bytes(zipped({"train.jsonl": LINE, "test.jsonl": LINE, "more.csv": ""}))

@@ -257,7 +257,9 @@ def test_a_benchmark_and_rows_that_were_mixed_in_are_not_overwritten(tmp_path):
     corpus, other = corpus_of(tmp_path / "corpus", 1), tmp_path / "other.parquet"
     select(corpus_of(tmp_path / "other", 2), 1).write(other, embed_images=True)
     mixed = concatenate_datasets([load_rollouts(corpus), Dataset.from_parquet(str(other))]).select(range(8, 16))
-    for selection in (select(corpus, 0.5, exclude=other), select(mixed, 0.5)):
+    select(corpus, 0.5, exclude=other).write(tmp_path / "clean.jsonl")
+    excluding = [select(corpus, 0.5, exclude=each) for each in (other, load_rollouts(other))]
+    for selection in (*excluding, rebuild_selection(tmp_path / "clean.jsonl.recipe.json"), select(mixed, 0.5)):
         with pytest.raises(InputError, match="overwrite an input"):
             selection.write(other)
     for count in (9, 8):

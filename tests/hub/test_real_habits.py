@@ -54,7 +54,7 @@ def test_a_push_holds_what_is_shown_and_no_local_path(hub, tmp_path):
         import os, pytest
         from hf_bis import InputError, load_rollouts, push_dataset, select
         rollouts, path = load_rollouts("corpus").select(range(4)), os.path.abspath("corpus/source0.jsonl")
-        for value in ({"file": {"path": path}}, f"Read from {path}.", [[path]], rollouts[0]["images"][0]["path"]):
+        for value in ({"file": {"path": path}}, f"<img>{path}</img>", [[path]], rollouts[0]["images"][0]["path"]):
             rows = rollouts.add_column("note", [value] * 4)
             for push in (lambda: push_dataset(rows, "me/subset"), lambda: select(rows, 1).push_to_hub("me/subset")):
                 with pytest.raises(InputError, match="'note' would upload local paths"):

@@ -13,7 +13,7 @@ from hf_bis.data.provenance import RECIPE_SUFFIX, Input
 from hf_bis.data.sources.files import DataFile, is_data_file, is_zip, local_file, may_hold_data
 from hf_bis.data.sources.listing import OTHER_SPLIT, Listing, warn_of_left_out
 from hf_bis.data.sources.options import ReadOptions
-from hf_bis.data.sources.splits import choose_split, implied_splits, split_of
+from hf_bis.data.sources.splits import Splits, choose_split, split_of
 from hf_bis.errors import InputError, MissingFileError
 from hf_bis.images.references import RootSpec, distinguishing_depth, path_parts
 from hf_bis.io.atomic import StrPath
@@ -60,15 +60,29 @@ def find_inputs(inputs: Inputs, options: ReadOptions) -> list[Found]:
 
 def _one_split(names: list[str], options: ReadOptions) -> tuple[list[str], list[str]]:
     """The inputs to read, and those that are a whole split. A shell hands over a pattern's matches one by one."""
-    paths = {Path(name).absolute().as_posix(): name for name in names if Path(name).exists()}
-    # A folder or an archive whose name says nothing may hold several splits.
-    whole = [path for path in paths if split_of(Path(path).name) or (Path(path).is_file() and not is_zip(path))]
-    if len(splits := implied_splits(whole)) < 2:
+    paths = {name: Path(name).expanduser().absolute() for name in names} if len(names) > 1 else {}
+    siblings = len({path.parent.parent for path in paths.values()}) == 1 < len({each.parent for each in paths.values()})
+    kinds = {name: _split_held_by(path, with_folder=siblings) for name, path in paths.items()}
+    splits: Splits = {}
+    for name, kind in kinds.items():
+        splits.setdefault(kind or "train", []).append(name)
+    if len(splits) < 2:
         return names, []
     split, chosen = choose_split("The input", splits, options.split, options.purpose)
-    left_out = [paths[path] for path in whole if path not in chosen]
+    left_out = [name for name, kind in kinds.items() if kind and name not in chosen]
     warn_of_left_out(left_out, OTHER_SPLIT.format(split))
-    return [name for name in names if name not in left_out], [paths[path] for path in chosen]
+    return [name for name in names if name not in left_out], [name for name in chosen if kinds[name]]
+
+
+def _split_held_by(path: Path, *, with_folder: bool) -> str | None:
+    """The split of all that is at a path. None for a folder, an archive or a repo that may hold several."""
+    named = split_of(f"{path.parent.name}/{path.name}" if with_folder else path.name)
+    if path.is_file() and not is_zip(path.name):
+        return named or "train"
+    if not (named and path.exists()):
+        return None
+    inside = _walk(path) if path.is_dir() else (file.member or "" for file in local_file(path).members())
+    return None if any(map(split_of, inside)) else named
 
 
 def _find(name: str, options: ReadOptions, then: Input | None) -> Found:

@@ -25,9 +25,11 @@ _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
 
 def split_of(name: str) -> str | None:
     """The split that a relative path names, in any letter case, if it names one."""
-    # A file or folder that is called just that counts first: mmlu_eval/train.jsonl is for training.
-    whole = {re.split(r"\.|-\d", part)[0] for part in name.lower().split("/")}
-    known = (split for words in (whole, _words(name)) for split, own in _KEYWORDS.items() if words & {*own})
+    *folders, file = name.lower().split("/")
+    # mmlu_eval/train.jsonl is for training, and test/train.jsonl is not.
+    is_train = re.fullmatch(r"train(ing)?(-\d+-of-\d+[^.]*)?\.\w+(\.(gz|bz2|xz|zst))?", file)
+    words = {*folders, "train"} if is_train else _words(name)
+    known = (split for split, own in _KEYWORDS.items() if words & {*own})
     return next(known, (match := _SHARD.fullmatch(name)) and match[1])
 
 

@@ -40,7 +40,7 @@ class DatasetPool(Pool):
     def __init__(self, dataset: Dataset) -> None:
         self.shown = as_shown(dataset)
         self.profile, self.features = _profile(*visible_rows(self.shown)), self.shown.features
-        self.provenance = provenance_of(dataset).as_of(self.profile.checksum(slice(None)), [*self.profile.by_source])
+        self.provenance = provenance_of(dataset).as_of(self.profile.checksum(slice(None)), self.profile.source_names)
         recipe = self.provenance.selected_by
         # Version 1 has no hash of a subset's file, by which loading would have noticed an edit.
         is_unchecked = recipe and recipe.format_version == 1 and (recipe.output or Written()).format == "hf-bis"

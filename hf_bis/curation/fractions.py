@@ -86,7 +86,7 @@ def fraction_guide(profile: Profile, plan: Plan, values: np.ndarray, kept: np.nd
         return FractionPoint(fraction, len(rows), mixed, wrong, negative, profile.count_questions(rows), from_tie)
 
     points = [point(fraction) for fraction in sorted({*_FRACTIONS, float(plan.fraction or 1)})]
-    own, terms = "custom" if callable(plan.strategy) else plan.strategy, profile.terms(plan.alpha)
+    own, terms = plan.strategy_name, profile.terms(plan.alpha)
     subsets: dict[str, np.ndarray] = {own: kept}
     for name, worth in STRATEGIES.items():
         if name != own:

@@ -18,6 +18,7 @@ from hf_bis.data.formats.writers import Part
 from hf_bis.data.provenance import Provenance
 from hf_bis.data.questions import Question, lightened
 from hf_bis.data.sources.corpus import Corpus
+from hf_bis.data.sources.image_roots import fetch_private_images
 from hf_bis.data.sources.rollout_file import FileReport, RolloutFile
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class FilePool(Pool):
     def parts(self, rows: np.ndarray, *, opened: bool) -> Sequence[Part]:
         self._corpus.check_unchanged()
         if opened:
-            self._corpus.fetch_private_images()
+            fetch_private_images(self._corpus.found, self._corpus.options)
         starts = np.cumsum([0, *(report.rows for _, report in self._spans)])
         shares = np.split(rows, np.searchsorted(rows, starts[1:-1]))
         return [

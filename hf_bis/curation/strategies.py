@@ -73,6 +73,11 @@ class Plan:
             advice = f" For {self.fraction:g}%, pass {self.fraction / 100:g}." if percent else ""
             raise InputError(f"fraction is {self.fraction!r}; it must be above 0 and at most 1.{advice}")
 
+    @property
+    def strategy_name(self) -> str:
+        """The strategy's name, or `custom` for a function."""
+        return "custom" if callable(self.strategy) else self.strategy
+
     def quota(self, usable: int) -> int:
         """How many of a pool's `usable` rollouts to keep. Decimal arithmetic makes 0.29 of 100 be 29."""
         wanted = self.count or max(math.floor(Fraction(str(self.fraction)) * usable), 1)

@@ -12,7 +12,7 @@ from hf_bis.curation.pools import Pool
 from hf_bis.curation.strategies import STRATEGIES, Plan
 from hf_bis.curation.summary import HARD_LABELS_NOTE, Summary, summarize
 from hf_bis.data.provenance import FORMAT_VERSION, Exclusion, Recipe
-from hf_bis.data.validation import DUPLICATE, EXCLUDED, count_reasons, describe_counts
+from hf_bis.data.validation import DUPLICATE, EXCLUDED, USABLE, count_reasons, describe_counts
 from hf_bis.errors import InputError
 from hf_bis.version import __version__
 
@@ -69,7 +69,7 @@ class Subset:
     @property
     def name(self) -> str:
         """A short name, such as `bis-25`."""
-        strategy = "custom" if callable(self.plan.strategy) else self.plan.strategy
+        strategy = self.plan.strategy_name
         return f"{strategy}-{self.plan.fraction * 100:g}" if self.plan.fraction else f"{strategy}-n{self.plan.count}"
 
     def check_sources(self) -> None:
@@ -92,7 +92,7 @@ class Subset:
             hashes = np.array([int(each, 16) for each in self._exclusion.rollouts], np.uint64)
             reasons[profile.usable & np.isin(profile.identities(slice(None)), hashes)] = EXCLUDED
         if self.plan.deduplicate:
-            reasons[find_copies(self.pool, reasons == 0)] = DUPLICATE
+            reasons[find_copies(self.pool, reasons == USABLE)] = DUPLICATE
         return reasons
 
     def _values(self) -> np.ndarray:

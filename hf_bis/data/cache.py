@@ -60,12 +60,12 @@ def described(info: DatasetInfo, provenance: Provenance) -> DatasetInfo:
 
     That text travels, so it has no local path. It names the whole record, which stays in the cache.
     """
-    key = xxhash.xxh3_128_hexdigest(msgspec.json.encode(provenance))
-    if provenance != public(provenance):
+    key, shown = xxhash.xxh3_128_hexdigest(msgspec.json.encode(provenance)), public(provenance)
+    if provenance != shown:
         # Without it, a recipe needs its corpus named again, so a read-only cache is no reason to fail.
         with suppress(OSError):
             write_json(cache_folder() / f"{key}.provenance.json", provenance)
-    line = f"hf_bis provenance {key}: {msgspec.json.encode(public(provenance)).decode()}"
+    line = f"hf_bis provenance {key}: {msgspec.json.encode(shown).decode()}"
     info.description = f"{_LINE.sub('', info.description).strip()}\n\n{line}".strip()
     return info
 

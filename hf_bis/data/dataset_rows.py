@@ -44,7 +44,8 @@ def tables_at(dataset: Dataset, rows: np.ndarray | None = None) -> Iterator[tupl
     rows, positions = np.arange(len(dataset)) if rows is None else rows, stored_positions(dataset)
     batches = dataset.data.table.to_batches()
     starts = np.cumsum([0, *map(len, batches)])
-    size = 512 if dataset.data.nbytes > 20_000 * len(dataset.data) else 4096
+    # Measuring the table walks all its chunks, which a training batch need not wait for.
+    size = 512 if len(rows) <= 512 or dataset.data.nbytes > 20_000 * len(dataset.data) else 4096
     for some in np.split(rows, range(size, len(rows), size)) if len(rows) else ():
         wanted = some if positions is None else positions[some]
         owners = np.searchsorted(starts, wanted, side="right") - 1

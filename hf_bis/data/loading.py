@@ -22,7 +22,7 @@ from hf_bis.data.schema import SCHEMA
 from hf_bis.data.shown import as_shown
 from hf_bis.data.sources.corpus import Corpus, FileFacts
 from hf_bis.data.sources.finding import Inputs, find_inputs, is_inputs
-from hf_bis.data.sources.image_roots import image_location
+from hf_bis.data.sources.image_roots import fetch_private_images, image_location
 from hf_bis.data.sources.options import OnInvalid, ReadOptions
 from hf_bis.data.sources.records import RecordBatch
 from hf_bis.data.sources.rollout_file import FileReport, RolloutFile, skipped_warning
@@ -89,7 +89,7 @@ def open_rollouts(path: Inputs | Dataset, options: ReadOptions) -> Dataset | Ite
         raise InputError(f"Expected a path, a Hub id or a Dataset; got {type(path).__name__}.{advice}")
     corpus = Corpus(find_inputs(path, options), options)
     files = corpus.files
-    corpus.fetch_private_images()
+    fetch_private_images(corpus.found, options)
     if options.streaming:
         heads = (table for each in files[:4] if not each.file.remote for table, _ in islice(each.read(FileReport()), 1))
         found = any(map(has_pictures, heads)) or any(

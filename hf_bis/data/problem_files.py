@@ -53,11 +53,11 @@ def read_problems(found: list[Found], options: ReadOptions, *, questions_only: b
     first = next((batch for file in files for batch in read_records(file)), None)
     if first is None:
         raise InputError(f"{files[0].name} holds no problems.")
-    check_mapped_columns(columns, first.columns(), files[0].name)
-    if holds_rollouts(first.columns(), columns, questions_only):
+    present = first.columns()
+    check_mapped_columns(columns, present, files[0].name)
+    fetch_private_images(found, options)
+    if holds_rollouts(present, columns, questions_only):
         return rollouts_as_problems(_placed_rows(Corpus(found, options)))
-    for repo in [] if options.images else filter(None, (each.repo for each in found)):
-        fetch_private_images(repo)
     read: dict[Any, list[Problem]] = {file: [] for file in files}
     for file, problems in read.items():
         for batch in read_records(file):
@@ -81,7 +81,6 @@ def holds_rollouts(present: list[str], columns: ColumnMap | None, questions_only
 
 
 def _placed_rows(corpus: Corpus) -> Iterator[dict[str, Any]]:
-    corpus.fetch_private_images()
     for each in corpus.files:
         rows = (row for table, _ in each.read(FileReport()) for row in table.to_pylist())
         yield from (row | {"place": f"{each.file.name}, record {number}"} for number, row in enumerate(rows, 1))

@@ -45,7 +45,8 @@ class Roots:
         data, paths, counts = image_parts(table)
         sources, written = single(table["source"]).dictionary_encode(), written_paths(paths)
         roots = [self.by_source.get(source, self.default) for source in sources.dictionary.to_pylist()]
-        prefixes = pa.array([root.prefix for root in roots]).take(np.repeat(sources.indices, counts))
+        prefix_of = {root: root.prefix for root in set(roots)}
+        prefixes = pa.array([prefix_of[root] for root in roots]).take(np.repeat(sources.indices, counts))
         if written is not paths and not self.given:
             named = _prefixes(paths).dictionary_encode()
             allowed = pa.array(map(self._allowed, named.dictionary.to_pylist()), pa.string())

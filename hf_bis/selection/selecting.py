@@ -68,7 +68,7 @@ def select(
     pool = open_pool(rollouts, ReadOptions(*which, images, columns, keep_columns, on_invalid, num_proc))
     selection = select_from(pool, plan, exclude, token)
     if strategy == "bis" and "bis" in (pool.features or ()) and hasattr(pool, "shown"):
-        stored = pool.shown.select_columns("bis").with_format(None)[selection.indices[0]]["bis"]
+        stored = pool.shown.select_columns("bis").with_format(None)[int(selection.rows[0])]["bis"]
         if not np.isclose(stored or 0, selection.values[selection.rows[0]]):
             warnings.warn(
                 f"The column bis was not computed with alpha={alpha}, which this selection uses.", stacklevel=2

@@ -18,7 +18,6 @@ from hf_bis.data.provenance import InputFile, Provenance, Reading, Recipe, read_
 from hf_bis.data.sources.finding import Found
 from hf_bis.data.sources.image_roots import (
     default_roots,
-    fetch_private_images,
     given_roots,
     image_location,
 )
@@ -79,11 +78,6 @@ class Corpus:
             with running([each.other_types for each in self.files], self.num_proc, "Reading columns") as types:
                 others = common_types((field for each in types for field in each), options.keep_columns, self.name)
             self.files = [replace(each, others=tuple(others)) for each in self.files]
-
-    def fetch_private_images(self) -> None:
-        """Call this before handing out rows whose pictures may be opened."""
-        for repo in [] if self._images else filter(None, (each.repo for each in self.found)):
-            fetch_private_images(repo)
 
     def read(
         self, files: Sequence[RolloutFile], work: Callable[[RolloutFile, FileReport], Result], description: str

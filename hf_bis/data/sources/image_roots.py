@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 from hf_bis.data.formats.columns import IMAGE_SUFFIXES
 from hf_bis.data.schema import BIS_COLUMNS
 from hf_bis.data.sources.files import DataFile
+from hf_bis.data.sources.finding import Found
+from hf_bis.data.sources.options import ReadOptions
 from hf_bis.data.sources.records import read_records
 from hf_bis.data.sources.rollout_file import FileReport, RolloutFile
 from hf_bis.data.sources.subsets import recipe_of, trusted_roots
@@ -17,7 +19,6 @@ from hf_bis.errors import MissingFileError
 from hf_bis.images.columns import Roots, image_parts, written_paths
 from hf_bis.images.references import ABSOLUTE_PATH, NOWHERE, RootSpec, distinguishing_depth
 from hf_bis.io.atomic import StrPath
-from hf_bis.io.hub_files import HubFiles
 
 LIGHT_ENDING = "-light.parquet"
 VERSION_KEY = "hf_bis_format_version"
@@ -54,10 +55,12 @@ def given_roots(files: list[RolloutFile], location: str) -> list[Roots]:
     return [Roots(root, own=each.roots.own, given=True) for each in files]
 
 
-def fetch_private_images(repo: HubFiles) -> None:
+def fetch_private_images(found: list[Found], options: ReadOptions) -> None:
     """Rows hold no token, so pictures that only a given token can reach must be in the cache before they are needed."""
-    if repo.needs_its_token():
-        repo.download_all(["images.zip", *(f"*.{case(end)}" for end in IMAGE_SUFFIXES for case in (str, str.upper))])
+    patterns = ["images.zip", *(f"*.{case(end)}" for end in IMAGE_SUFFIXES for case in (str, str.upper))]
+    for each in found:
+        if each.repo and not options.images and each.repo.needs_its_token():
+            each.repo.download_all(patterns)
 
 
 def _is_subset(file: DataFile) -> bool:

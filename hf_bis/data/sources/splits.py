@@ -102,12 +102,12 @@ def choose_split(where: str, splits: Splits, wanted: str | None, purpose: Purpos
 
 def _default(splits: Splits, purpose: Purpose) -> str:
     kinds = {split: split_of(split) for split in splits}
+    held_out = [split for kind in _HELD_OUT for split in splits if kinds[split] == kind]
+    if purpose == "evaluation" and held_out:
+        return "test" if "test" in splits else held_out[0]
     if purpose in ("evaluation", "exclusion"):
-        held_out = (split for kind in _HELD_OUT for split in splits if kinds[split] == kind)
-        best = "test" if "test" in splits else next(held_out, None)
-        best = best if purpose == "evaluation" else None
-        return best or "+".join(split for split in splits if kinds[split] != "train") or "+".join(splits)
-    if len(splits) == 1 and (purpose == "curation" or {*kinds.values()}.isdisjoint(_HELD_OUT)):
+        return "+".join(split for split in splits if kinds[split] != "train") or "+".join(splits)
+    if len(splits) == 1 and (purpose == "curation" or not held_out):
         return next(iter(splits))
     return "train"
 

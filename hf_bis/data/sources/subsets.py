@@ -43,8 +43,8 @@ def trusted_roots(file: DataFile, recipe: Recipe | None) -> ImageRoots:
     """Where a subset's pictures are, if that can be known."""
     written = (recipe and recipe.output) or Written()
     if written.signature:
-        signature = sign(file.digest(), written.image_roots)
-        return written.image_roots if signature == written.signature else {}
+        roots = written.image_roots
+        return roots if roots and sign(file.digest(), roots) == written.signature else {}
     return _version_1_roots(file, recipe) if not (file.remote or file.member or written.files) else {}
 
 

@@ -1,3 +1,4 @@
+import configparser
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import hf_bis
 from hf_bis.training.recipe import make_arguments, read_settings
@@ -24,6 +26,14 @@ def test_every_public_name_loads_and_is_documented():
     manual = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md"))
     for name in set(hf_bis.__all__) - {"__version__"}:
         assert getattr(hf_bis, name).__doc__ and name in manual, name
+
+
+def test_the_bounds_admit_the_torch_that_others_pin_and_cap_what_we_use_private_names_of():
+    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    lines = (setup["options"]["install_requires"] + setup["options.extras_require"]["train"]).split()
+    bounds = {each.name: each.specifier for each in map(Requirement, lines)}
+    assert "2.11.0" in bounds["torch"] and "2.14.0" in bounds["torch"]
+    assert not any("99" in bounds[name] for name in ("datasets", "transformers", "peft", "accelerate"))
 
 
 def test_the_wheel_works_outside_the_checkout_without_torch(tmp_path):

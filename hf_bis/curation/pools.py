@@ -71,7 +71,7 @@ class FilePool(Pool):
     """Files, read side by side and never converted as a whole."""
 
     def __init__(self, corpus: Corpus) -> None:
-        self._corpus, self.num_proc = corpus, corpus.num_proc
+        self._corpus, self.num_proc, self._has_images = corpus, corpus.num_proc, False
         passes = corpus.read(corpus.files, _profile_file, "Scoring")
         self._spans = [(span, report) for each in passes for span, report, _ in each.spans]
         profiles = [profile for each in passes for *_, own in each.spans for profile in own]
@@ -82,8 +82,9 @@ class FilePool(Pool):
 
     def parts(self, rows: np.ndarray, *, opened: bool) -> Sequence[Part]:
         self._corpus.check_unchanged()
-        if opened:
+        if opened and not self._has_images:
             fetch_private_images(self._corpus.found, self._corpus.options)
+            self._has_images = True
         starts = np.cumsum([0, *(report.rows for _, report in self._spans)])
         shares = np.split(rows, np.searchsorted(rows, starts[1:-1]))
         return [

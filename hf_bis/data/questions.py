@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hf_bis.images.pictures import fingerprint, image_name
-from hf_bis.io.arrow import make_lists
+from hf_bis.io.arrow import text_bytes
 
 # Its text and its images.
 Question = tuple[str, Sequence[Any]]
@@ -104,5 +104,5 @@ def _by_pictures(pictures: dict[int, Sequence[Any]]) -> dict[int, int]:
 
 def _replaced(texts: pa.Array, signs: tuple[bytes, ...], pattern: str, replacement: str) -> pa.Array:
     # Looking through all texts at once for what every match holds is many times faster than the pattern.
-    joined = pc.binary_join(make_lists(texts.fill_null(""), np.array([len(texts)])), " ").view(pa.binary())[0].as_py()
+    joined = text_bytes(texts)
     return pc.replace_substring_regex(texts, pattern, replacement) if any(sign in joined for sign in signs) else texts

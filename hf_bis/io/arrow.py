@@ -36,6 +36,15 @@ def make_lists(values: Column, lengths: np.ndarray) -> pa.ListArray:
     return pa.ListArray.from_arrays(pa.array(list_offsets(lengths).astype(np.int32)), single(values))
 
 
+def text_bytes(texts: pa.StringArray) -> bytes:
+    """All of an array's strings, side by side as they lie in its buffer."""
+    if not len(texts):
+        return b""
+    _, offsets, data = texts.buffers()
+    start, end = np.frombuffer(offsets, np.int32)[[texts.offset, texts.offset + len(texts)]]
+    return data[start:end].to_pybytes() if end > start else b""
+
+
 def with_column(table: pa.Table, name: str, column: Column) -> pa.Table:
     """The table with one column replaced."""
     return table.set_column(table.schema.get_field_index(name), name, column)

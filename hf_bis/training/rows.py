@@ -56,7 +56,9 @@ def inspect_rollouts(dataset: Any) -> TrainingRows:
     if left_out := count_reasons(profile.reason):
         warnings.warn(f"Unusable rollouts left out of training: {describe_counts(left_out)}.", stacklevel=4)
     rows = np.flatnonzero(profile.usable)
-    questions = np.sort(rows[np.unique(profile.prompt[rows], return_index=True)[1]])
+    # Two sources may write the same path for different pictures.
+    prompts = profile.prompt[rows] + profile.source[rows].astype(np.uint64)
+    questions = np.sort(rows[np.unique(prompts, return_index=True)[1]])
     has_images, pictures = _check_images(pool.shown, questions)
     digest = xxhash.xxh3_64_hexdigest(profile.text[rows].tobytes() + profile.score_sum[rows].tobytes())
     content = profile.prompt[rows].tobytes() + profile.solution[rows].tobytes() + repr(pictures).encode()

@@ -87,18 +87,23 @@ def test_a_folders_or_an_archives_name_does_not_overrule_the_splits_in_it(tmp_pa
     assert questions == ["mmlu_eval/train.jsonl", "What is shown?"] and "more.csv" in said
 
 
-def test_files_that_name_no_split_are_all_for_training(tmp_path):
-    names = [
-        "CLEVR_math_en",
-        "ai2d_train_12k_en",
-        "chartqa_trainval_30k",
-        "geoqa+_en",
-        "latest",
-        "m3cot_train",
-        "nlvr2",
+def test_all_of_visualprm400ks_files_are_for_training(tmp_path):
+    dated = "CLEVR_math figureqa geometry3k geos mapqa_suv scienceqa_multi_choice docvqa_train_56k"
+    names = [f"{name}_en_20240402_extracted" for name in (*dated.split(), "chartqa_trainval_30k_w_csv")]
+    names += [
+        f"{name}_en_20240402_extracted_open_ended_only" for name in ("geometry3k", "geoqa+", "geos", "unigeo_calc")
     ]
-    folder_of(tmp_path / "annotations", [f"{name}.jsonl" for name in names])
-    assert read(tmp_path, split="train") == ([f"{name}.jsonl" for name in names], "")
+    names += [f"mavis_function_{name}" for name in ("abs", "cos", "log", "poly", "sin", "tan")]
+    names += [f"mavis_geo_depth{depth}_text_dominant_vision_dominant_en" for depth in range(4)]
+    others = """MathV360K_prompts SROIE_information_extraction_multi_turn_20240620_extracted geo170k_extracted_full
+        ai2d_train_12k_en_20240410_extracted cocorem_exist_yorn_en_20241016 dvqa_en_20240402_extracted_int_only
+        geomverse_extracted geoqa+_extracted_en_version iconqa_train_extracted koniq10k_en_20240403
+        infographics_20240403_qa_20240407_v2_extracted m3cot_train_extracted nlvr2_en_20240910_ov
+        super_clevr_en_20240402_int super_clevr_en_20240402_yorn vqav2_en_20240402_int"""
+    names = sorted(f"{name}.jsonl" for name in (*names, *others.split()))
+    assert len(names) == 38
+    folder_of(tmp_path / "annotations", names)
+    assert read(tmp_path, split="train") == read(tmp_path) == (names, "")
 
 
 def test_split_words_are_those_of_datasets(tmp_path):

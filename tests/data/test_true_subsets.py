@@ -159,6 +159,16 @@ def test_a_version_1_recipe_notices_a_change_by_the_files_hash(tmp_path):
         rebuild_selection(tmp_path / "subset.jsonl.recipe.json")
 
 
+def test_an_edited_version_1_subset_no_longer_carries_its_recipe(tmp_path):
+    from hf_bis.curation.dataset_pools import DatasetPool
+
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    rows = read_jsonl(path := tmp_path / "subset.jsonl")
+    assert DatasetPool(load_rollouts(path)).provenance.selected_by.subset.rows == len(rows)
+    write_jsonl(path, [rows[0] | {"question": "Another?"}, *rows[1:]])
+    assert DatasetPool(load_rollouts(path)).provenance.selected_by is None
+
+
 def test_a_recipe_says_whether_its_inputs_rebuild_it(tmp_path):
     a, b = (load_rollouts(corpus_of(tmp_path / str(seed), seed)) for seed in (1, 2))
     stream = load_rollouts(tmp_path / "1", streaming=True)
@@ -264,3 +274,12 @@ def test_a_benchmark_and_rows_that_were_mixed_in_are_not_overwritten(tmp_path):
             selection.write(other)
     for count in (9, 8):
         select(load_rollouts(corpus).select(range(count)), 0.5).write(tmp_path / "again.parquet")
+
+
+def test_training_looks_for_the_same_path_under_each_root(tiny, tmp_path):
+    from hf_bis import PRMTrainer, PRMTrainingArguments
+
+    corpora = [corpus_of(tmp_path / name, 1) for name in "ab"]
+    (corpora[1] / "images" / "1.png").unlink()
+    with pytest.raises(InputError, match=r"Row 16 of the dataset: Image images/1\.png"):
+        PRMTrainer(tiny("internvl"), PRMTrainingArguments(str(tmp_path / "out")), load_rollouts(corpora))

@@ -59,3 +59,24 @@ transformers.AutoModelForImageTextToText.from_pretrained("me/full")
 """,
         HF_HOME=str(tmp_path / "another-home"),
     )
+
+
+def test_a_models_card_names_a_selection_only_if_it_was_trained_on_that(hub, backbone_folder, tmp_path):
+    write_corpus(tmp_path / "corpus")
+    hub.run(f"""
+        from hf_bis import *
+
+        rows = select("corpus", 0.25).dataset.remove_columns("images")
+        rows = select(rows, 0.5).dataset
+        changed = {{
+            "whole": rows,
+            "filtered": rows.filter(lambda row: row["source"] == "source0"),
+            "relabelled": rows.map(lambda row: {{"mc_scores": [1 - each for each in row["mc_scores"]]}}),
+        }}
+        for name, own in changed.items():
+            model = ProcessRewardModel.from_backbone({str(backbone_folder("llama"))!r})
+            PRMTrainer(model, PRMTrainingArguments(name, save_strategy="no", disable_tqdm=True), own).train()
+            model.push_to_hub("me/" + name)
+    """)
+    cards = {name: card_of(hub, f"models/me/{name}")[1] for name in ("whole", "filtered", "relabelled")}
+    assert [name for name, card in cards.items() if "| fraction | 0.5 |" in card] == ["whole"]

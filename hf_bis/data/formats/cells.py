@@ -145,10 +145,12 @@ def list_array(lists: list[Any], kind: pa.DataType) -> pa.Array:
 
 def text_array(values: list[Any]) -> pa.Array:
     """Values of any type as strings."""
-    try:
+    kinds = {*map(type, values)}
+    if kinds <= {str, type(None)}:
         return pa.array(values, pa.string())
-    except pa.ArrowTypeError:
-        return pa.array([None if value is None or value != value else as_text(value) for value in values], pa.string())
+    if kinds <= {str, int}:
+        return pa.array(list(map(str, values)), pa.string())
+    return pa.array([None if value is None or value != value else as_text(value) for value in values], pa.string())
 
 
 def as_text(value: Any) -> str:

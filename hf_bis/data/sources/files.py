@@ -27,8 +27,8 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".xz": lzma.open,
     ".zst": lambda stream: io.BufferedReader(pa.CompressedInputStream(stream, "zstd")),
 }
-_PACKED = f"({'|'.join(map(re.escape, _DECOMPRESSORS))})?"
-_DATA = re.compile(rf"\.((jsonl|ndjson|json){_PACKED}|parquet|arrow|zip)$", re.IGNORECASE)
+PACKED = f"({'|'.join(map(re.escape, _DECOMPRESSORS))})?"
+_DATA = re.compile(rf"\.((jsonl|ndjson|json){PACKED}|parquet|arrow|zip)$", re.IGNORECASE)
 _UNREAD_DATA = re.compile(
     r"\.((jsonl?|ndjson|parquet|csv|tsv|tar)(\.\w+)?|tgz|7z|rar|xlsx?|pkl|feather)$", re.IGNORECASE
 )
@@ -71,7 +71,7 @@ class DataFile:
     @property
     def stem(self) -> str:
         """That name without its extensions."""
-        return re.sub(rf"(\.[A-Za-z]+)?{_PACKED}$", "", self.unsharded, count=1, flags=re.IGNORECASE)
+        return re.sub(rf"(\.[A-Za-z]+)?{PACKED}$", "", self.unsharded, count=1, flags=re.IGNORECASE)
 
     @property
     def is_plain(self) -> bool:

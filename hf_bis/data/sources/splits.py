@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from posixpath import commonpath
 from typing import Any, Literal
 
+from hf_bis.data.sources.files import PACKED
 from hf_bis.errors import InputError
 
 # What the rows are for. Curation takes a corpus that has only a test split; training does not.
@@ -27,7 +28,7 @@ def split_of(name: str) -> str | None:
     """The split that a relative path names, in any letter case, if it names one."""
     *folders, file = name.lower().split("/")
     # mmlu_eval/train.jsonl is for training, and test/train.jsonl is not.
-    is_train = re.fullmatch(r"train(ing)?(-\d+-of-\d+[^.]*)?\.\w+(\.(gz|bz2|xz|zst))?", file)
+    is_train = re.fullmatch(rf"train(ing)?(-\d+-of-\d+[^.]*)?\.\w+{PACKED}", file)
     words = {*folders, "train"} if is_train else _words(name)
     known = (split for split, own in _KEYWORDS.items() if words & {*own})
     return next(known, (match := _SHARD.fullmatch(name)) and match[1])

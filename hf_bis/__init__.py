@@ -10,6 +10,9 @@ from hf_bis.errors import InputError as InputError
 from hf_bis.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from hf_bis.answers.grading import final_answer as final_answer
+    from hf_bis.answers.grading import is_correct as is_correct
+    from hf_bis.answers.steps import split_steps as split_steps
     from hf_bis.curation.add_bis import add_bis as add_bis
     from hf_bis.curation.splitting import split_by_question as split_by_question
     from hf_bis.data.loading import load_rollouts as load_rollouts
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
     from hf_bis.evaluation.thresholds import best_threshold as best_threshold
     from hf_bis.hub.datasets import push_dataset as push_dataset
     from hf_bis.images.pictures import load_image as load_image
+    from hf_bis.judging.evaluating import evaluate as evaluate
+    from hf_bis.judging.reranking import rerank as rerank
     from hf_bis.modeling.model import ProcessRewardModel as ProcessRewardModel
     from hf_bis.ranking.ranking import Ranking as Ranking
     from hf_bis.ranking.ranking import StepScorer as StepScorer
@@ -33,6 +38,11 @@ if TYPE_CHECKING:
     from hf_bis.training.trainer import PRMTrainer as PRMTrainer
 
 _MODULES = {
+    "final_answer": "answers.grading",
+    "is_correct": "answers.grading",
+    "split_steps": "answers.steps",
+    "evaluate": "judging.evaluating",
+    "rerank": "judging.reranking",
     "add_bis": "curation.add_bis",
     "bis_filter": "selection.filtering",
     "Selection": "selection.selection",

@@ -119,3 +119,15 @@ def as_dataset(rows):
 
 def flat(scores):
     return [score for each in scores for score in each]
+
+
+class Scorer:
+    """A `StepScorer` whose scores depend on its seed and the text. `before` gets the number of calls so far."""
+
+    def __init__(self, seed=0, before=lambda calls: None):
+        self.seed, self.before, self.calls = seed, before, 0
+
+    def score(self, question, candidates, *, images=None):
+        self.before(self.calls)
+        self.calls, self.images = self.calls + 1, images
+        return [[random.Random(f"{self.seed}{question}{step}").random() for step in each] for each in candidates]

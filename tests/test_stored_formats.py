@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from hf_bis import PRMTrainer, PRMTrainingArguments, ProcessRewardModel, load_rollouts, rebuild_selection
-from hf_bis.evaluation.runs import load_scored
+from hf_bis import PRMTrainer, PRMTrainingArguments, ProcessRewardModel, evaluate, load_problems, load_rollouts, rebuild_selection
 from hf_bis.images.pictures import load_image
 from tests.samples import flat, write_jsonl
 
@@ -44,10 +43,10 @@ def test_a_version_1_recipe_reads_the_files_that_it_lists_whatever_their_split(t
     assert rebuilt.indices == then.indices
 
 
-def test_checkpoint_and_scores():
-    problems, run = load_scored(str(STORED / "run"))
+def test_checkpoint_and_scores(tmp_path):
+    problems, result = load_problems(STORED / "run" / "scores.jsonl"), evaluate(None, STORED / "run", tmp_path)
     model = ProcessRewardModel.from_pretrained(STORED / "model", dtype="float32")
-    assert model.settings.threshold == run["threshold"] == 0.4
+    assert model.settings.threshold == result.threshold == 0.4
     for problem in problems:
         for scores, stored in zip(model.score(problem.question, problem.candidates), problem.step_scores, strict=True):
             assert scores == pytest.approx(stored, abs=1e-4)

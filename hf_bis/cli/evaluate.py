@@ -1,15 +1,10 @@
 """`hf-bis eval`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from hf_bis.cli.scoring import scored_problems, scoring_options
-from hf_bis.errors import InputError
-from hf_bis.io.text_table import format_table
-
-if TYPE_CHECKING:
-    from hf_bis.data.problems import Problem
+from hf_bis.cli.scoring import make_job, say_where, scoring_options, share_scoring
 
 _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 
@@ -32,38 +27,10 @@ def evaluate(
     DATA is VisualProcessBench, ProcessBench or any rollouts. Without MODEL it is an earlier run's folder, whose
     scores are used again.
     """
-    from hf_bis.evaluation import benchmark
-    from hf_bis.evaluation.runs import load_scored
-    from hf_bis.io.atomic import write_json
+    from hf_bis.judging.evaluating import Evaluator
 
-    if threshold is not None and tune_on:
-        raise click.UsageError("Give --threshold or --tune-on, not both.")
-    other = load_scored(compare) if compare else None
-    problems, run, folder = scored_problems("eval", options, check=_has_labels, authors_protocol=protocol == "authors")
-
-    def judge(scored: list["Problem"], record: dict[str, Any]) -> benchmark.Judged:
-        saved = "the model's saved threshold" if "threshold" in record else "the default"
-        value, origin = (record.get("threshold", 0.5), saved) if threshold is None else (threshold, "given")
-        on_test = protocol == "authors" and threshold is None
-        return benchmark.Judged(scored, benchmark.ThresholdChoice(value, origin, tune_on, on_test, options["seed"]))
-
-    judged = judge(problems, run)
-    evaluation = benchmark.evaluate(judged)
-    results: dict[str, Any] = {"protocol": run.get("protocol", "standard"), **vars(evaluation)}
-    click.echo(evaluation)
-    if results["protocol"] == "authors":
-        click.echo("Scored by the authors' protocol: <imageN> tags removed, and images pasted into one grid.")
-    if other:
-        benchmark.check_comparable(problems, other[0])
-        difference = benchmark.evaluate(judged, minus=judge(*other))
-        results["difference"] = {"metrics": difference.metrics, "per_source": difference.per_source}
-        rows = [(name, str(estimate)) for name, estimate in difference.rows()]
-        click.echo(f"\n{format_table([(f'minus {compare}', 'points [95% paired interval]'), *rows])}")
-    if folder:
-        write_json(folder / "metrics.json", results)
-        click.echo(f"Results are in {folder}", err=True)
-
-
-def _has_labels(problem: "Problem") -> None:
-    if problem.step_labels is None:
-        raise InputError(f"{problem.name} has no step labels. For Best-of-N candidates, use hf-bis rerank.")
+    job = make_job("eval", options, protocol or "standard")
+    evaluator = Evaluator(job, threshold, tune_on, compare, options["report"], options["seed"])
+    share_scoring(job)
+    click.echo(evaluator.run())
+    say_where(job)

@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import pkgutil
+import runpy
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,22 @@ def together(*options: Decorator) -> Decorator:
         return command
 
     return decorate
+
+
+class FunctionType(click.ParamType):
+    """A function of the user's, as `file.py:name` or `module:name`."""
+
+    name = "FILE.py:NAME"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Callable[..., Any]:
+        place, _, name = value.rpartition(":")
+        try:
+            function = runpy.run_path(place).get(name) if place.endswith(".py") else pkgutil.resolve_name(value)
+        except (OSError, ImportError, AttributeError, ValueError, SyntaxError) as error:
+            self.fail(f"could not load {value}: {error}. Write it as file.py:name or module:name.", param, ctx)
+        if not callable(function):
+            self.fail(f"{value} is not a function. Write it as file.py:name or module:name.", param, ctx)
+        return function
 
 
 def column_map(pairs: tuple[str, ...] | list[str]) -> dict[str, str]:

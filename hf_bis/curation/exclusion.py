@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from hf_bis.curation.pools import Pool
 from hf_bis.data.hashes import hash_texts, mix
-from hf_bis.data.problem_files import read_problems
+from hf_bis.data.problem_files import ProblemReader
 from hf_bis.data.problems import Problem
 from hf_bis.data.provenance import Exclusion, Provenance
 from hf_bis.data.questions import Question, among, has_unknown_picture, plain_texts, question_groups
@@ -70,18 +70,19 @@ def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[Provenance,
         parts = [_questions_of(each, token) for each in benchmark]
         origins = (origin for origin, _ in parts if origin.inputs)
         return sum(origins, Provenance()), [each for _, own in parts for each in own]
+    reader = ProblemReader(ReadOptions(token=token, purpose="exclusion"), questions_only=True)
     if is_inputs(benchmark):
-        found = find_inputs(benchmark, options := ReadOptions(token=token, purpose="exclusion"))
+        found = find_inputs(benchmark, reader.options)
         origin = Provenance([found[0].input], local_files=[file.location for file in found[0].files])
         try:
-            return origin, _questions_of(read_problems(found, options, questions_only=True), token)[1]
+            return origin, _questions_of(reader.from_files(found), token)[1]
         except InputError as error:
             raise type(error)(re.sub(r" Pass --column.*", " To exclude it, rename that column.", str(error))) from error
     from datasets import Dataset
 
     from hf_bis.data.cache import provenance_of
-    from hf_bis.data.dataset_rows import questions_in
+    from hf_bis.data.dataset_rows import problems_in
 
     if not isinstance(benchmark, Dataset):
         raise InputError(f"exclude takes paths, Hub ids, problems or a Dataset; got {type(benchmark).__name__}.")
-    return provenance_of(benchmark), questions_in(benchmark)
+    return provenance_of(benchmark), _questions_of(problems_in(benchmark, reader), token)[1]

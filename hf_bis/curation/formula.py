@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_bis.data.steps import MAX_STEPS
+from hf_bis.answers.steps import MAX_STEPS
 from hf_bis.data.validation import USABLE, CheckedScores
 from hf_bis.errors import InputError
 

@@ -10,12 +10,13 @@ from datasets import Dataset, IterableDataset
 from hf_bis.data.datasets_api import stored_positions
 from hf_bis.data.formats.columns import ColumnMap
 from hf_bis.data.formats.decoding import RolloutDecoder
-from hf_bis.data.problem_files import holds_rollouts, parse_problem
-from hf_bis.data.questions import Question
+from hf_bis.data.problem_files import Placed, ProblemReader
+from hf_bis.data.problems import Problem
+from hf_bis.data.rollout_problems import rollouts_as_problems
 from hf_bis.data.shown import as_shown
 from hf_bis.data.sources.records import RecordBatch, table_records
 from hf_bis.data.validation import CheckedScores, check_scores, raise_malformed
-from hf_bis.errors import InputError, refusals_as_input_errors
+from hf_bis.errors import InputError
 from hf_bis.io.arrow import numbered
 
 _ROWS_AT_ONCE = 32768
@@ -76,14 +77,22 @@ def placed_rows(dataset: Dataset, rows: np.ndarray | None = None) -> Iterator[di
             yield row | {"position": position, "place": f"Row {position} of the dataset"}
 
 
-def questions_in(dataset: Dataset) -> list[Question]:
-    """The question of each row of rollouts, of a benchmark, or of anything else with a column for it."""
+def problems_in(dataset: Dataset, reader: ProblemReader) -> list[Problem]:
+    """The rows of a dataset of rollouts, of a benchmark or of candidates, as problems."""
     dataset = as_shown(dataset)
-    if holds_rollouts(dataset.column_names, None, questions_only=True):
-        return [(row["question"], row["images"]) for row in placed_rows(dataset)]
-    records = (record for table, _ in tables_at(dataset) for record in table_records(table))
-    with refusals_as_input_errors("read the questions of the dataset"):
-        return [(each.question, each.images) for each in (parse_problem(record, None, True) for record in records)]
+
+    def records() -> Iterator[Placed]:
+        for table, rows in tables_at(dataset):
+            yield from zip((f"Row {row} of the dataset" for row in rows), table_records(table), strict=True)
+
+    if not reader.are_rollouts(records(), "The dataset"):
+        return reader.from_records(records())
+    if reader.options.columns or reader.options.images:
+        raise InputError("For a dataset of rollouts, pass columns and images to load_rollouts first.")
+    if reader.questions_only:
+        return [Problem(row["question"], [], row["images"]) for row in placed_rows(dataset)]
+    check_has_question(dataset)
+    return rollouts_as_problems(placed_rows(dataset))
 
 
 def check_has_question(dataset: Dataset, columns: ColumnMap | None = None) -> None:

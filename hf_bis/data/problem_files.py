@@ -1,31 +1,36 @@
 """Reads benchmarks, Best-of-N candidates and rollouts as problems."""
 
-import math
-import re
-from collections.abc import Iterator
-from dataclasses import replace
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
-from hf_bis.data.formats.cells import as_text
-from hf_bis.data.formats.columns import ColumnMap, check_mapped_columns, check_text_only, resolve_names
-from hf_bis.data.formats.layout import Solutions, filled
-from hf_bis.data.formats.problem_layouts import PROBLEM_LAYOUTS, PROBLEM_NAMES
-from hf_bis.data.formats.registry import describe, detect_layout
+from hf_bis.answers.steps import Separator, split_steps
+from hf_bis.data.formats.columns import ColumnMap, check_mapped_columns
+from hf_bis.data.formats.registry import detect_layout
+from hf_bis.data.problem_records import Record, holds_rollouts, parse_problem, parse_question, unpacked
 from hf_bis.data.problems import Problem
 from hf_bis.data.rollout_problems import rollouts_as_problems
 from hf_bis.data.sources.corpus import Corpus
+from hf_bis.data.sources.files import DataFile
 from hf_bis.data.sources.finding import Found, Inputs, find_inputs
 from hf_bis.data.sources.image_roots import default_roots, fetch_private_images, image_location
-from hf_bis.data.sources.options import ReadOptions
-from hf_bis.data.sources.records import RecordBatch, parse_record, read_records
-from hf_bis.data.sources.rollout_file import FileReport
+from hf_bis.data.sources.options import OnInvalid, ReadOptions
+from hf_bis.data.sources.records import parse_record, read_records
+from hf_bis.data.sources.rollout_file import SKIPPING_ADVICE, FileReport, skipped_warning
 from hf_bis.errors import InputError
-from hf_bis.images.columns import IMAGE, Roots, image_entries
+from hf_bis.images.columns import IMAGE, Roots
 from hf_bis.images.references import RootSpec, distinguishing_depth
 from hf_bis.io.atomic import StrPath
+
+# Where a record is, for messages, and the record, which may still be a line of JSON.
+Placed = tuple[str, Any]
+
+_HEAD = 64
 
 
 def load_problems(
@@ -37,117 +42,143 @@ def load_problems(
     token: str | bool | None = None,
     images: StrPath | None = None,
     columns: ColumnMap | None = None,
+    on_invalid: OnInvalid = "error",
+    separator: Separator = None,
+    keep_reasoning: bool = False,
 ) -> list[Problem]:
     """Load VisualProcessBench, ProcessBench, Best-of-N candidates or rollouts. No image is opened.
 
-    The arguments are those of `load_rollouts`. The default split is `test`, or else `validation`, or else every split
-    that is not for training.
+    Rows that each hold one response to the same question become one problem. The default split is `test`, or else
+    `validation`, or else every split that is not for training. `separator` and `keep_reasoning` are those of
+    `split_steps`, and the other arguments those of `load_rollouts`.
     """
-    options = ReadOptions(config_name, split, revision, token, images=images, columns=columns, purpose="evaluation")
-    return read_problems(find_inputs(path, options), options)
+    options = ReadOptions(config_name, split, revision, token, images=images, columns=columns, on_invalid=on_invalid)
+    reader = ProblemReader(replace(options, purpose="evaluation"), separator, keep_reasoning)
+    return reader.from_files(find_inputs(path, reader.options))
 
 
-def read_problems(found: list[Found], options: ReadOptions, *, questions_only: bool = False) -> list[Problem]:
-    """The problems in these inputs. With `questions_only`, whatever else they hold is not looked at."""
-    files, columns = [file for each in found for file in each.files], options.columns
-    first = next((batch for file in files for batch in read_records(file)), None)
-    if first is None:
-        raise InputError(f"{files[0].name} holds no problems.")
-    present = first.columns()
-    check_mapped_columns(columns, present, files[0].name)
-    fetch_private_images(found, options)
-    if holds_rollouts(present, columns, questions_only):
-        return rollouts_as_problems(_placed_rows(Corpus(found, options)))
-    read: dict[Any, list[Problem]] = {file: [] for file in files}
-    for file, problems in read.items():
-        for batch in read_records(file):
-            problems += _read(batch, file.name, file.source, len(problems), columns, questions_only)
-    given = None
-    if options.images:
-        entries: Any = (image for problems in read.values() for each in problems for image in each.images)
+@dataclass(frozen=True)
+class ProblemReader:
+    """Turns files or records into problems.
+
+    Attributes:
+        for_reranking: Where a layout may hold steps or whole solutions, expect whole solutions.
+        questions_only: Do not look at whatever else records hold.
+    """
+
+    options: ReadOptions
+    separator: Separator = None
+    keep_reasoning: bool = False
+    for_reranking: bool = False
+    questions_only: bool = False
+
+    def from_files(self, found: list[Found]) -> list[Problem]:
+        """The problems in these inputs."""
+        files = [file for each in found for file in each.files]
+        fetch_private_images(found, self.options)
+        if self.are_rollouts((record for file in files for record in _records(file)), files[0].name):
+            return rollouts_as_problems(_placed_rows(Corpus(found, self.options)))
+        read = [self._parsed(_records(file), file.source) for file in files]
+        given = self._given_roots(problem for own in read for problem, _ in own)
+        rooted = (each for file, own in zip(files, read, strict=True) for each in _rooted(own, given or default_roots(file)))
+        return _grouped(rooted, files[0].name)
+
+    def from_records(self, records: Iterable[Placed]) -> list[Problem]:
+        """The problems in records that are not rollouts. Their image paths are the user's own."""
+        read = self._parsed(records, "all")
+        given = self._given_roots(problem for problem, _ in read)
+        return _grouped(_rooted(read, given) if given else read, "The dataset")
+
+    def are_rollouts(self, records: Iterable[Placed], where: str) -> bool:
+        """Whether the records are rollouts, going by the first. Raises if they lack a column that the user named."""
+        head: list[Record] = []
+        for _, record in islice(records, _HEAD):
+            with suppress(ValueError):
+                head += islice(unpacked(parse_record(record)), _HEAD)
+        present, columns = dict.fromkeys(name for each in head for name in each), self.options.columns
+        check_mapped_columns(columns if head else None, present, where)
+        if self.questions_only:
+            return bool((layout := detect_layout(present, columns)) and layout.has_question)
+        return holds_rollouts(head, columns, for_reranking=self.for_reranking)
+
+    def split(self, problem: Problem) -> Problem:
+        """The problem with its candidates split as the user asked."""
+        if self.separator is None and not self.keep_reasoning:
+            return problem
+        steps = [split_steps(each, self.separator, keep_reasoning=self.keep_reasoning) for each in problem.candidates]
+        return replace(problem, candidates=steps)
+
+    def _parsed(self, records: Iterable[Placed], source: str) -> list[tuple[Problem, bool]]:
+        read: list[tuple[Problem, bool]] = []
+        skipped = []
+        for place, record in records:
+            try:
+                for each in unpacked(parse_record(record)):
+                    problem, is_one_of_many = self._problem(each)
+                    own = problem.id or f"{source}-{len(read) + len(skipped) + 1}"
+                    problem = replace(problem, id=own, source=problem.source or source, place=f"{place} (id {own})")
+                    read.append((problem, is_one_of_many))
+            except ValueError as error:
+                skipped.append(f"{place}: {error}")
+                if self.options.on_invalid == "error":
+                    raise InputError(skipped[0] + SKIPPING_ADVICE * (bool(read) and not self.questions_only)) from None
+        if skipped:
+            warnings.warn(skipped_warning(len(skipped), skipped[0]), stacklevel=4)
+        return read
+
+    def _problem(self, record: Record) -> tuple[Problem, bool]:
+        if self.questions_only:
+            return parse_question(record, self.options.columns), False
+        problem, is_one_of_many = parse_problem(record, self.options.columns)
+        return self.split(problem).checked(), is_one_of_many
+
+    def _given_roots(self, problems: Iterable[Problem]) -> Roots | None:
+        if not self.options.images:
+            return None
+        entries: Any = (image for each in problems for image in each.images)
         depth = distinguishing_depth({image["path"] for image in entries if image["path"]})
-        given = Roots(RootSpec(image_location(options.images), depth), given=True)
-    return [each for file, problems in read.items() for each in _rooted(problems, given or default_roots(file))]
+        return Roots(RootSpec(image_location(self.options.images), depth), given=True)
 
 
-def holds_rollouts(present: list[str], columns: ColumnMap | None, questions_only: bool) -> bool:
-    """`completions` are the steps of one rollout beside a `prompt`, and whole candidates beside a `problem`."""
-    if (layout := detect_layout(present, columns)) is None or "candidates" in (columns or {}):
-        return False
-    if questions_only:
-        return layout.has_question
-    shared = detect_layout(present, columns, PROBLEM_LAYOUTS)
-    return not (shared and (layout.has_question or ("completions" in present and "prompt" not in present)))
+def _records(file: DataFile) -> Iterator[Placed]:
+    for batch in read_records(file):
+        yield from ((f"{file.name}, {batch.place(index)}", record) for index, record in enumerate(batch.as_list()))
 
 
 def _placed_rows(corpus: Corpus) -> Iterator[dict[str, Any]]:
     for each in corpus.files:
-        rows = (row for table, _ in each.read(FileReport()) for row in table.to_pylist())
+        rows = (row for table, _ in each.read(report := FileReport()) for row in table.to_pylist())
         yield from (row | {"place": f"{each.file.name}, record {number}"} for number, row in enumerate(rows, 1))
+        if report.skipped:
+            warnings.warn(skipped_warning(len(report.skipped), report.first_skipped), stacklevel=2)
 
 
-def _read(
-    batch: RecordBatch, name: str, source: str, before: int, columns: ColumnMap | None, questions_only: bool
-) -> Iterator[Problem]:
-    for index, record in enumerate(batch.as_list()):
-        place = f"{name}, {batch.place(index)}"
-        try:
-            problem = parse_problem(parse_record(record), columns, questions_only)
-        except ValueError as error:
-            raise InputError(f"{place}: {error}") from None
-        own = problem.id or f"{source}-{before + index + 1}"
-        yield replace(problem, id=own, source=problem.source or source, place=f"{place} (id {own})")
-
-
-def parse_problem(record: dict[str, Any], columns: ColumnMap | None, questions_only: bool) -> Problem:
-    """One record as a problem. Raises `ValueError` with the cause, for the caller to add the place."""
-    if questions_only:
-        # As ChartQA and MMMU name them.
-        numbered = [record[name] for name in filled(record) if re.fullmatch(r"image_\d+", name)]
-        record = {"problem": record.get("query"), "combined_image_path": numbered or None} | record
-    present, names = filled(record), resolve_names(PROBLEM_NAMES, columns)
-
-    def typed(column: str | None, kind: Any) -> Any:
-        try:
-            return column and msgspec.convert(record[column], kind, strict=False)
-        except msgspec.ValidationError as error:
-            raise ValueError(f"the column {column!r} is malformed: {error}.") from None
-
-    def get(name: str, kind: Any = Any) -> Any:
-        return typed(next((column for column in names[name] if column in present), None), kind)
-
-    def text(name: str) -> str | None:
-        return None if (value := get(name)) is None else as_text(value)
-
-    layout = detect_layout(present, columns, PROBLEM_LAYOUTS)
-    if not (layout or questions_only):
-        raise ValueError(
-            f"no solutions among the columns {', '.join(record)}. Expected {describe(PROBLEM_LAYOUTS)}. Map another "
-            "name with --column candidates=COLUMN."
-        )
-    if get("question") is None and names["question"]:
-        raise ValueError(f"no question among the columns {', '.join(record)}. Pass --column question=COLUMN.")
-    images = image_entries(get("images"))
-    if not images and names["images"]:
-        check_text_only(record, {name for each in names.values() for name in each})
-    known = {"id": text("id") or "", "source": text("source") or "", "answer": text("answer")}
-    problem = Problem(text("question") or "", [], images, **known)  # type: ignore[arg-type]
-    if questions_only or not layout:
-        return problem
-    solutions: Solutions = layout.parse(*map(typed, layout.find(present, columns) or (), layout.columns.values()))
-    scores = get("step_scores", list[list[float | None] | float])
-    # One number per candidate is some other tool's verdict, not step scores.
-    if scores is not None and all(isinstance(each, list) for each in scores):
-        problem = replace(problem, step_scores=[[math.nan if one is None else one for one in each] for each in scores])
-    labels = solutions.step_labels or get("step_labels", list[Any])
-    correct = get("correct", list[bool | float])
-    return replace(problem, candidates=solutions.candidates, step_labels=labels, correct=correct).checked()
-
-
-def _rooted(problems: list[Problem], roots: Roots) -> Iterator[Problem]:
-    if not problems:
+def _rooted(read: list[tuple[Problem, bool]], roots: Roots) -> Iterator[tuple[Problem, bool]]:
+    if not read:
         return
-    images = pa.array([each.images for each in problems], pa.list_(IMAGE))
-    rooted = roots.apply(pa.table({"source": [each.source for each in problems], "images": images}))
-    for problem, own in zip(problems, rooted["images"].to_pylist(), strict=True):
-        yield replace(problem, images=[each if each["bytes"] else each["path"] for each in own])
+    images = pa.array([each.images for each, _ in read], pa.list_(IMAGE))
+    rooted = roots.apply(pa.table({"source": [each.source for each, _ in read], "images": images}))
+    for (problem, flag), own in zip(read, rooted["images"].to_pylist(), strict=True):
+        yield replace(problem, images=[each if each["bytes"] else each["path"] for each in own]), flag
+
+
+def _grouped(read: Iterable[tuple[Problem, bool]], where: str) -> list[Problem]:
+    """Rows that each hold one response to the same problem become one, wherever in the file they are."""
+    groups: dict[Any, list[Problem]] = {}
+    for number, (each, is_one_of_many) in enumerate(read):
+        images: Any = (image if isinstance(image, str) else tuple(image.values()) for image in each.images)  # type: ignore[union-attr]
+        key = (each.source, each.question, each.answer, repr(each.choices), *images) if is_one_of_many else number
+        groups.setdefault(key, []).append(each)
+    if not groups:
+        raise InputError(f"{where} holds no problems.")
+    return [group[0] if len(group) == 1 else _merged(group) for group in groups.values()]
+
+
+def _merged(group: list[Problem]) -> Problem:
+    lists: dict[str, Any] = {}
+    for name in ("candidates", "correct", "step_labels", "step_scores"):
+        values = [getattr(each, name) for each in group]
+        if name == "step_labels" and None in values and any(values):
+            raise InputError(f"{group[values.index(None)].name} has no step labels, unlike other rows of its question.")
+        lists[name] = None if None in values else [own for (own,) in values]
+    return replace(group[0], **lists)

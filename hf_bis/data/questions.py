@@ -75,7 +75,7 @@ def shared_keys(keys: np.ndarray, questions: Sequence[Question]) -> np.ndarray:
 
 def _light(image: Any) -> str | _Held:
     image = image["path"] if isinstance(image, Mapping) and not image.get("bytes") else image
-    if isinstance(image, str | os.PathLike):
+    if isinstance(image, str | os.PathLike) and not os.fspath(image).startswith("data:"):
         return os.fspath(image)
     return image if isinstance(image, _Held) else _Held(fingerprint(image))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from hf_bis.data.steps import MAX_STEPS
+from hf_bis.answers.steps import MAX_STEPS
 from hf_bis.errors import InputError
 from hf_bis.io.arrow import Column, list_lengths, list_offsets
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import xxhash
@@ -14,7 +15,7 @@ from hf_bis.data.questions import shared_keys
 from hf_bis.errors import InputError
 from hf_bis.evaluation.intervals import RESAMPLES, Estimate, bootstrap_weights, percentile_estimate
 from hf_bis.evaluation.step_metrics import LabelledSteps, StepMetrics
-from hf_bis.evaluation.thresholds import best_threshold
+from hf_bis.evaluation.thresholds import tuned_threshold
 from hf_bis.images.pictures import image_key
 from hf_bis.io.text_table import format_table
 
@@ -46,25 +47,28 @@ class ThresholdChoice:
 
 
 class Judged:
-    """One model's scores on the problems that are judged, with its threshold."""
+    """One model's scores on the problems that are judged, with its threshold.
+
+    Attributes:
+        problems: Those that are judged, by their positions among all.
+    """
 
     def __init__(self, problems: Sequence[Problem], choice: ThresholdChoice) -> None:
-        self.seed, self.threshold, self.origin = choice.seed, choice.value, choice.origin
+        self.seed, self.threshold, self.origin = choice.seed, float(choice.value), choice.origin
+        self.problems, keys = dict(enumerate(problems)), question_keys(problems)
         if choice.held_out is not None:
-            tuning = held_out_rows(question_keys(problems), choice.held_out, choice.seed)
-            self.threshold = best_threshold(
-                *solutions_of([each for each, tune in zip(problems, tuning, strict=True) if tune])
-            )
+            tuning = np.flatnonzero(held_out_rows(keys, choice.held_out, choice.seed)).tolist()
+            self.threshold = tuned_threshold(LabelledSteps(*solutions_of([self.problems.pop(at) for at in tuning])))
             self.origin = f"tuned on {choice.held_out:.0%} of the questions, which are not judged"
-            problems = [each for each, tune in zip(problems, tuning, strict=True) if not tune]
-        elif choice.on_test:
-            self.threshold = best_threshold(*solutions_of(problems))
-            self.origin = "tuned on the test set (the authors' protocol), so F1 is optimistic"
+        problems = list(self.problems.values())
         self.steps = LabelledSteps(*solutions_of(problems))
+        if choice.on_test and choice.held_out is None:
+            self.threshold = tuned_threshold(self.steps)
+            self.origin = "tuned on the test set (the authors' protocol), so F1 is optimistic"
         self.unscored = sum(
             math.isnan(score) for each in problems for scores in each.step_scores or () for score in scores
         )
-        questions = np.unique(question_keys(problems), return_inverse=True)[1]
+        questions = np.unique(keys[list(self.problems)], return_inverse=True)[1]
         self.questions = int(questions.max()) + 1
         self._question = np.repeat(questions, [len(each.candidates) for each in problems])
 
@@ -76,45 +80,70 @@ class Judged:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Intervals:
     """Step metrics with 95% bootstrap intervals over questions, or the differences between two models' metrics."""
 
     metrics: dict[str, Estimate]
     per_source: dict[str, Estimate]
-    threshold: float
+
+    def table(self, *header: str) -> str:
+        """Each figure under its full name."""
+        named = [(TITLES[name], str(estimate)) for name, estimate in self.metrics.items()]
+        return format_table([header, *named, *((f"macro-F1 on {name}", str(each)) for name, each in self.per_source.items())])
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(StepMetrics):
+    """The result of `evaluate`: the figures of `step_metrics`, and what they rest on. It prints as a table.
+
+    Attributes:
+        intervals: The figures with their intervals.
+        difference: With `compare`, their lead over the other run's, with paired intervals.
+    """
+
+    intervals: Intervals
+    difference: Intervals | None
     threshold_origin: str
+    protocol: str
     questions: int
     steps: int
     unscored_steps: int
 
-    def rows(self) -> list[tuple[str, Estimate]]:
-        """Each figure under its full name."""
-        named = [(TITLES[name], estimate) for name, estimate in self.metrics.items()]
-        return named + [(f"macro-F1 on {source}", estimate) for source, estimate in self.per_source.items()]
-
-    def __str__(self) -> str:
-        table = format_table([("metric", "% [95% interval]"), *((name, str(each)) for name, each in self.rows())])
+    def notes(self) -> list[str]:
+        """What the table does not say, as sentences."""
         unscored = f" {self.unscored_steps:,} steps past the length limit are left out." if self.unscored_steps else ""
-        return (
-            f"{table}\n\nThreshold {self.threshold:.4g}: {self.threshold_origin}.\n"
-            f"{self.steps:,} labelled steps of {self.questions:,} questions, which the intervals resample.{unscored}"
-        )
+        authors = "Scored by the authors' protocol: <imageN> tags removed, and images pasted into one grid."
+        return [
+            f"Threshold {self.threshold:.4g}: {self.threshold_origin}.",
+            f"{self.steps:,} labelled steps of {self.questions:,} questions, which the intervals resample.{unscored}",
+            *[authors] * (self.protocol == "authors"),
+        ]
+
+    def __repr__(self) -> str:
+        lead = ["", self.difference.table("minus the other run", "points [95% paired interval]")] if self.difference else []
+        return "\n".join([self.intervals.table("metric", "% [95% interval]"), "", *self.notes(), *lead])
+
+    def _json_value(self) -> object:
+        return {name: value for name, value in vars(self).items() if name != "intervals" and value is not None} | vars(self.intervals)
 
 
-def evaluate(judged: Judged, minus: Judged | None = None) -> Evaluation:
-    """A model's figures or, with `minus`, their lead over another's on the same resamples."""
-
-    def figures(weights: np.ndarray | None) -> np.ndarray:
-        return judged.figures(weights) - (minus.figures(weights) if minus else 0)
-
+def measure(judged: Judged, protocol: str = "standard", other: Judged | None = None) -> Evaluation:
+    """A model's figures and, with `other`, their lead over another's on the same resamples."""
     resamples = tqdm(bootstrap_weights(judged.questions, judged.seed), "Resampling", RESAMPLES, leave=False, delay=2)
-    resampled = np.array([figures(weights) for weights in resamples])
-    estimates = [percentile_estimate(value, column) for value, column in zip(figures(None), resampled.T, strict=True)]
+    # Shape (1 + resamples, models, figures). The first row is of the questions as they are.
+    figures = np.array([[each.figures(weights) for each in (judged, other) if each] for weights in chain([None], resamples)])
+
+    def intervals(rows: np.ndarray) -> Intervals:
+        estimates = [percentile_estimate(column[0], column[1:]) for column in rows.T]
+        per_source = dict(zip(judged.steps.source_names, estimates[len(TITLES) :], strict=True))
+        return Intervals(dict(zip(TITLES, estimates, strict=False)), per_source)
+
     return Evaluation(
-        metrics=dict(zip(TITLES, estimates, strict=False)),
-        per_source=dict(zip(judged.steps.source_names, estimates[len(TITLES) :], strict=True)),
-        threshold=judged.threshold,
+        **vars(judged.steps.metrics(judged.threshold)),
+        intervals=intervals(figures[:, 0]),
+        difference=intervals(figures[:, 0] - figures[:, 1]) if other else None,
         threshold_origin=judged.origin,
+        protocol=protocol,
         questions=judged.questions,
         steps=len(judged.steps.scores),
         unscored_steps=judged.unscored,

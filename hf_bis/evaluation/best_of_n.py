@@ -75,5 +75,7 @@ def _expected(outcome: Outcome, size: int, rng: np.random.Generator) -> list[flo
         draws = np.arange(count).reshape(-1, size)
     else:
         draws = np.sort(rng.permuted(np.tile(np.arange(count), (_VOTE_DRAWS, 1)), axis=1)[:, :size], axis=1)
-    votes = [float(correct[outcome.ballot.winners(draws, weighted=weighted)].mean()) for weighted in (True, False)]
-    return [best, *votes, right / count, 1 - comb(count - right, size) / sets]
+    # The share of sets that hold a right candidate is known, so only the votes within those are estimated.
+    passes, possible = (sets - comb(count - right, size)) / sets, max(int(correct[draws].any(axis=1).sum()), 1)
+    wins = [int(correct[outcome.ballot.winners(draws, weighted=weighted)].sum()) for weighted in (True, False)]
+    return [best, *(passes * (each / possible) for each in wins), right / count, passes]

@@ -1,17 +1,20 @@
 """How well step scores tell right steps from wrong ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
+from hf_bis.data.formats.rows import as_python
+from hf_bis.data.problems import signed
 from hf_bis.errors import InputError
+from hf_bis.io.results import AsJson
 
 
 @dataclass(frozen=True)
-class StepMetrics:
+class StepMetrics(AsJson):
     """Figures between 0 and 1, over the steps that are not neutral.
 
     Attributes:
@@ -54,8 +57,8 @@ class LabelledSteps:
         for index, each in enumerate(labels):
             if len(each) != lengths[index]:
                 raise InputError(f"Solution {index} has {lengths[index]} scores but {len(each)} labels.")
-        flat_labels = np.array(list(chain.from_iterable(labels)))
-        if flat_labels.dtype == bool or not np.isin(flat_labels, (1, 0, -1)).all():
+        flat_labels = np.array(list(map(signed, chain.from_iterable(as_python(labels)))))
+        if not np.isin(flat_labels, (1, 0, -1)).all():
             raise InputError("Labels are 1 for a right step, -1 for a wrong one and 0 for a neutral one.")
         judged = flat_labels != 0
         if not judged.any():
@@ -85,7 +88,7 @@ class LabelledSteps:
             per_source=dict(zip(self.source_names, np.where(present, macro_f1(counts), np.nan).tolist(), strict=True)),
             auc=self._auc(step_weights),
             first_error_f1=self._first_error_f1(predicted, weights),
-            threshold=threshold,
+            threshold=float(threshold),
         )
 
     @cached_property
@@ -125,6 +128,15 @@ def overall_f1(counts: np.ndarray) -> np.ndarray:
     return (macro_f1(counts) * steps).sum(axis=-1) / np.maximum(steps.sum(axis=-1), 1e-300)
 
 
+def check_has_wrong_label(labels: Iterable[Sequence[int]]) -> None:
+    """Raise for labels of only 1 and 0: in training 0 is a wrong step, and here it is a neutral one."""
+    if {signed(label) for each in labels for label in as_python(each)} == {0, 1}:
+        raise InputError(
+            "The labels are all 1 or 0, and 0 means a neutral step, which is left out. Label a wrong step -1, or give "
+            "True and False."
+        )
+
+
 def step_metrics(
     scores: Sequence[Sequence[float]],
     labels: Sequence[Sequence[int]],
@@ -135,8 +147,11 @@ def step_metrics(
 
     Args:
         scores: One list of step scores per solution.
-        labels: One list per solution: 1 for a right step, -1 for a wrong one, 0 for a neutral one, which is left out.
+        labels: One list per solution: 1 or True for a right step, -1 or False for a wrong one, and 0 for a neutral one,
+            which is left out.
         sources: One source per solution.
         threshold: A step that scores at least this is predicted right.
     """
-    return LabelledSteps(scores, labels, sources).metrics(threshold)
+    steps = LabelledSteps(scores, labels, sources)
+    check_has_wrong_label(labels)
+    return steps.metrics(threshold)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hf_bis.evaluation.step_metrics import LabelledSteps, overall_f1
+from hf_bis.evaluation.step_metrics import LabelledSteps, check_has_wrong_label, overall_f1
 
 _MAX_CANDIDATES = 20_000
 
@@ -17,6 +17,12 @@ def best_threshold(
     The arguments are those of `step_metrics`. The result lies midway between two neighbouring scores.
     """
     steps = LabelledSteps(scores, labels, sources)
+    check_has_wrong_label(labels)
+    return tuned_threshold(steps)
+
+
+def tuned_threshold(steps: LabelledSteps) -> float:
+    """`best_threshold`, for steps that are checked already."""
     distinct = np.unique(steps.scores)
     candidates = np.concatenate([distinct[:1], (distinct[:-1] + distinct[1:]) / 2, np.nextafter(distinct[-1:], np.inf)])
     candidates = candidates[:: -(-len(candidates) // _MAX_CANDIDATES)]

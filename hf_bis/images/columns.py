@@ -1,8 +1,6 @@
 """A table's `images` column: its parts, and its paths as references or as files write them."""
 
-import base64
 import random
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hf_bis.images.inputs import data_in
 from hf_bis.images.pictures import may_exist
 from hf_bis.images.references import LEADING_SLASH, NOWHERE, PROTOCOL, RootSpec, split_reference
 from hf_bis.io.arrow import list_lengths, make_lists, single, with_column
@@ -21,7 +20,6 @@ _PREFIX = f"^(?P<prefix>{PROTOCOL}://[^/]*/)"
 # A picture that was written beside JSON Lines. It is named for its content, so a namesake is the same picture.
 _UNPACKED = r"^[^/]*\.images/[0-9a-f]{32}(\.\w+)?$"
 _SAMPLED_ROWS = 512
-_DATA_URI = re.compile(r"data:image/[\w.+-]+;base64,")
 
 
 @dataclass(frozen=True)
@@ -111,8 +109,7 @@ def image_entries(value: Any) -> list[dict[str, Any]]:
     """A cell (nothing, a path, an embedded image, or a list of them) as a list of `bytes` and `path`."""
     entries = []
     for each in value if isinstance(value, list) else [value]:
-        if isinstance(each, str) and (start := _DATA_URI.match(each)):
-            each = base64.b64decode(each[start.end() :])
+        each = (isinstance(each, str) and data_in(each)) or each
         entry = each if isinstance(each, dict) else {"bytes" if isinstance(each, bytes) else "path": each}
         data, path = entry.get("bytes"), entry.get("path")
         if not isinstance(data, bytes | None) or not isinstance(path, str | None) or entry.keys() - {"bytes", "path"}:

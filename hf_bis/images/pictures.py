@@ -1,21 +1,19 @@
-"""From a path, an embedded image or a PIL image to the RGB picture that a model sees."""
+"""From an image in any form to the RGB picture that a model sees."""
 
 import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
 from PIL import Image, ImageOps, ImageStat
 
 from hf_bis.errors import InputError, MissingFileError
+from hf_bis.images.inputs import ImageInput, download, held_content, public_url
 from hf_bis.images.references import NOWHERE, split_reference
 from hf_bis.images.roots import find_image, is_loose
 from hf_bis.images.stores import Store, size_and_crc
-
-ImageInput = Image.Image | str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_PIXELS = 80_000_000
 # Qwen's processor refuses sides in a ratio above 200, and others shrink the short side to nothing.
@@ -25,24 +23,28 @@ _MAX_ASPECT = 50
 def image_name(image: ImageInput) -> str:
     """The image as its data file names it, for messages."""
     path = image.get("path") if isinstance(image, Mapping) else image
-    return split_reference(os.fspath(path))[1] if isinstance(path, str | os.PathLike) else "(embedded)"
+    if not isinstance(path, str | os.PathLike) or os.fspath(path).startswith("data:"):
+        return "(embedded)"
+    return public_url(path) or split_reference(os.fspath(path))[1]
 
 
 def image_key(image: ImageInput) -> str:
     """Text that is equal for the same image: its path as written, or a hash of it if it has no file."""
-    if isinstance(image, Image.Image) or (isinstance(image, Mapping) and image.get("bytes")):
-        return xxhash.xxh3_128_hexdigest(image.tobytes() if isinstance(image, Image.Image) else image["bytes"])
-    return image_name(image)
+    if (held := held_content(image)) is None:
+        return image_name(image)
+    return xxhash.xxh3_128_hexdigest(held if isinstance(held, bytes) else held.tobytes())
 
 
 def read_image_bytes(image: ImageInput, *, few: bool = False) -> bytes:
-    """The stored bytes of an image, undecoded. A PIL image is encoded as PNG. `few` is `ImageRoot`'s."""
-    if isinstance(image, Image.Image):
+    """The stored bytes of an image, undecoded. Pixels are encoded as PNG. `few` is `ImageRoot`'s."""
+    if isinstance(held := held_content(image), Image.Image):
         buffer = io.BytesIO()
-        _to_rgb(image).save(buffer, "PNG")
+        _to_rgb(held).save(buffer, "PNG")
         return buffer.getvalue()
-    if isinstance(image, Mapping) and image.get("bytes") is not None:
-        return image["bytes"]
+    if held is not None:
+        return held
+    if isinstance(image, str) and public_url(image):
+        return download(image)
     store, name = locate(image, few=few)
     return store.read(name) if store else Path(name).read_bytes()
 
@@ -51,8 +53,10 @@ def locate(image: ImageInput, *, few: bool = False) -> tuple[Store | None, str]:
     """The store and the name of an image's file, which is not opened. An ordinary path has no store."""
     path = image.get("path") if isinstance(image, Mapping) else image
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"An image is a PIL image or a path; got {type(path).__name__}.")
+        raise InputError(f"An image is a PIL image, a path, a URL, bytes or an array; got {type(path).__name__}.")
     root, written = split_reference(os.fspath(path))
+    if url := public_url(written):
+        raise MissingFileError(f"Image {url} is a URL, which is never fetched for a data file. Download it first.")
     if root:
         return find_image(root, written, few=few)
     if not Path(written).is_file():
@@ -75,8 +79,7 @@ def fingerprint(image: ImageInput) -> tuple[int, int] | None:
     """Numbers that are equal for copies of a picture's file, however they are held. None if it cannot be found."""
     image = getattr(image, "filename", None) or image
     try:
-        held = isinstance(image, Image.Image) or (isinstance(image, Mapping) and image.get("bytes") is not None)
-        store, name = (None, "") if held else locate(image, few=True)
+        store, name = locate(image, few=True) if held_content(image) is None else (None, "")
         return store.fingerprint(name) if store else size_and_crc(read_image_bytes(image))
     except InputError:
         return None
@@ -114,10 +117,10 @@ def load_image(image: ImageInput) -> Image.Image:
     """Decode an image as a person would see it: upright, in 8-bit RGB, on an opaque background.
 
     Args:
-        image: A PIL image, a path, or an entry of a rollout's `images`.
+        image: A PIL image, a path, a URL, a data URI, bytes, an array, a tensor, or an entry of a rollout's `images`.
     """
-    name = image_name(image)
-    picture = image if isinstance(image, Image.Image) else open_image(read_image_bytes(image), name)
+    name, held = image_name(image), held_content(image)
+    picture = held if isinstance(held, Image.Image) else open_image(held or read_image_bytes(image), name)
     try:
         picture = _to_rgb(picture)
     except (OSError, SyntaxError) as error:

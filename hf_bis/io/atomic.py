@@ -39,15 +39,26 @@ def whole_file(path: StrPath) -> Iterator[Path]:
         (scratch / target.name).replace(target)
 
 
+def write_bytes(path: StrPath, content: bytes) -> None:
+    """Write a file."""
+    with whole_file(path) as partial:
+        partial.write_bytes(content)
+
+
 def write_text(path: StrPath, text: str) -> None:
     """Write UTF-8 text."""
-    with whole_file(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+    write_bytes(path, text.encode())
 
 
 def write_json(path: StrPath, value: object) -> None:
     """Write indented JSON. Dataclasses become objects, and NaN and infinities become null."""
     write_text(path, msgspec.json.format(msgspec.json.encode(value)).decode() + "\n")
+
+
+def stamp_of(path: StrPath) -> tuple[int, ...]:
+    """Values that change when a file does. The first is its size."""
+    stat = Path(path).stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
 def check_version(path: StrPath, found: object, latest: int) -> None:

@@ -3,10 +3,10 @@
 import json
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 from filelock import FileLock
@@ -50,13 +50,25 @@ class RunFolder:
             raise InputError(f"{self.path} holds a {self._kind} with another {changed[0]}. {elsewhere}, or delete it.")
         return bool(record)
 
-    def claim(self, identity: dict[str, Any], **facts: Any) -> None:
-        """Begin or continue the run whose results `identity` decides. `facts` are recorded and not compared."""
+    @contextmanager
+    def claimed(self, identity: dict[str, Any], **facts: Any) -> Iterator[None]:
+        """Begin or continue the run whose results `identity` decides. No other can take the folder during the block.
+
+        `facts` are recorded and not compared.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / ".lock"):
             if not self.holds(identity):
                 self.drop_journal()
-                write_json(self._record, _as_stored({"format_version": FORMAT_VERSION, **identity, **facts}))
+            record = self.record()
+            if (stored := record | _as_stored({"format_version": FORMAT_VERSION, **identity, **facts})) != record:
+                write_json(self._record, stored)
+            yield
+
+    def claim(self, identity: dict[str, Any], **facts: Any) -> None:
+        """`claimed`, with nothing to do in the block."""
+        with self.claimed(identity, **facts):
+            pass
 
     def journal(self) -> Iterator[Any]:
         """The entries that any process has written."""
@@ -66,17 +78,19 @@ class RunFolder:
                 with suppress(msgspec.DecodeError):
                     yield msgspec.json.decode(line)
 
-    def write_journal(self, entries: Iterable[Any]) -> None:
-        """Record each entry as soon as it is made."""
+    def open_journal(self) -> IO[bytes]:
+        """A file for this process's entries, one on a line. Open it while `claimed`, so that it goes with its run."""
         self._journals.mkdir(exist_ok=True)
-        with (self._journals / f"{uuid.uuid4().hex}.jsonl").open("wb") as file:
-            for entry in entries:
-                file.write(msgspec.json.encode(entry) + b"\n")
-                file.flush()
+        return (self._journals / f"{uuid.uuid4().hex}.jsonl").open("wb")
 
     def drop_journal(self) -> None:
         """Remove all entries."""
         shutil.rmtree(self._journals, ignore_errors=True)
+
+
+def holds_a_run(path: Path) -> bool:
+    """Whether a folder holds results of ours, which must not be read as part of the data that they lie beside."""
+    return any((path / f"{kind}.json").is_file() for kind in ("run", "study")) and (path / ".lock").is_file()
 
 
 def _as_stored(values: dict[str, Any]) -> dict[str, Any]:

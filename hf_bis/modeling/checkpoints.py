@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 from peft import PeftConfig, PeftModel, get_peft_model
@@ -77,7 +76,7 @@ def check_keeps_base(folder: Path, backbone: PreTrainedModel | PeftModel) -> Non
 
 def find_settings(name: str, hub: dict[str, Any]) -> PRMSettings | None:
     """The settings stored in a folder or a Hub repo, if there are any."""
-    path = _find(name, SETTINGS_FILE, hub)
+    path = find_file(name, SETTINGS_FILE, hub)
     return read_settings(path) if path else None
 
 
@@ -86,7 +85,7 @@ def load_weights(name: str, settings: PRMSettings, **model_kwargs: Any) -> PreTr
     hub = hub_arguments(model_kwargs)
     if settings.dtype and not {"dtype", "torch_dtype"} & model_kwargs.keys():
         model_kwargs["dtype"] = getattr(torch, settings.dtype)
-    if _find(name, ADAPTER_FILE, hub) is None:
+    if find_file(name, ADAPTER_FILE, hub) is None:
         return load_backbone(name, **model_kwargs)
     if model_kwargs.get("load_in_4bit") is not False:
         model_kwargs.setdefault("quantization_config", settings.quantization)
@@ -102,22 +101,8 @@ def load_weights(name: str, settings: PRMSettings, **model_kwargs: Any) -> PreTr
     return PeftModel.from_pretrained(base, name, is_trainable=True, torch_device="cpu", **hub).eval()
 
 
-def checkpoint_digest(name: str, revision: str | None = None) -> str:
-    """Text that changes when the model does: a hash of a folder's files, or the commit of a Hub repo."""
-    if not Path(name).is_dir():
-        found = _find(name, SETTINGS_FILE, {"revision": revision}) or _find(name, "config.json", {"revision": revision})
-        # The cache names a snapshot's folder for its commit.
-        return f"{name}@{found.parent.name if found else revision}"
-    digest = xxhash.xxh3_128()
-    for path in sorted(Path(name).iterdir()):
-        if is_weights_file(path.name) or path.name.endswith(("config.json", "tokenizer.json", ".jinja")):
-            with path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
-    return digest.hexdigest()
-
-
-def _find(name: str, filename: str, hub: dict[str, Any]) -> Path | None:
+def find_file(name: str, filename: str, hub: dict[str, Any]) -> Path | None:
+    """A file of a folder or a Hub repo, if it has one."""
     if Path(name).is_dir():
         path = Path(name, hub.get("subfolder") or "", filename)
         return path if path.is_file() else None

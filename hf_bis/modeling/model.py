@@ -12,10 +12,11 @@ from huggingface_hub import CommitInfo
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
+from hf_bis.data.messages import Messages
 from hf_bis.data.problems import Problem
-from hf_bis.data.steps import Candidate
+from hf_bis.answers.steps import Candidate
 from hf_bis.errors import InputError, check_choice
-from hf_bis.images.pictures import ImageInput
+from hf_bis.images.inputs import ImageInput
 from hf_bis.io.atomic import StrPath
 from hf_bis.io.repo import Repo
 from hf_bis.modeling import adapters
@@ -29,6 +30,7 @@ from hf_bis.modeling.engine.forward import Engine
 from hf_bis.modeling.engine.inference import OnOverflow, encode_problems, run_problems
 from hf_bis.modeling.engine.runner import Runner
 from hf_bis.modeling.engine.top_k import ranking_scores
+from hf_bis.modeling.fingerprints import loaded_fingerprint
 from hf_bis.modeling.heads import install_head
 from hf_bis.modeling.incremental import IncrementalScorer
 from hf_bis.modeling.memory import TokenBytes, scoring_budget
@@ -141,9 +143,14 @@ class ProcessRewardModel:
         """Where the backbone is."""
         return self.backbone.device
 
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all that decides its scores, by which a run's folder knows it. This reads every weight."""
+        return loaded_fingerprint(self.backbone, self.processor, self.settings)
+
     def score(
         self,
-        question: str,
+        question: str | Messages,
         candidates: Sequence[Candidate],
         *,
         images: Sequence[ImageInput] | None = None,
@@ -153,16 +160,16 @@ class ProcessRewardModel:
         """Score every step of every candidate.
 
         Args:
-            question: The problem's text.
-            candidates: Solutions, each a list of steps or a string that is split at blank lines.
-            images: The problem's images, as PIL images or paths.
+            question: The problem's text, or chat messages.
+            candidates: Solutions, each a list of steps or a text for `split_steps`.
+            images: The problem's images, in any form that `load_image` takes.
             on_overflow: For a candidate past the length limit, raise (`error`) or score the excess steps `nan`.
             token_budget: The most tokens in one forward pass, which bounds memory. It does not change the scores.
 
         Returns:
             For each candidate, one probability per step.
         """
-        problem = Problem(question, candidates, () if images is None else images)
+        problem = Problem.of(question, candidates, images)
         (scores,) = self.score_many([problem], on_overflow=on_overflow, token_budget=token_budget)
         return scores
 
@@ -176,7 +183,7 @@ class ProcessRewardModel:
 
     def incremental(
         self,
-        question: str,
+        question: str | Messages,
         *,
         images: Sequence[ImageInput] | None = None,
         max_memory: int | None = None,
@@ -185,19 +192,19 @@ class ProcessRewardModel:
         """A scorer for solutions that grow. Its `score(candidates)` computes only what it has not seen.
 
         Args:
-            question: The problem's text.
+            question: The problem's text, or chat messages.
             images: The problem's images.
             max_memory: The most bytes that it keeps between calls. By default 2 GiB, or a quarter of the GPU's free
                 memory if that is less.
             token_budget: As for `score`.
         """
         return IncrementalScorer(
-            self, Problem(question, [], () if images is None else images), max_memory, token_budget
+            self, Problem.of(question, [], images), max_memory, token_budget
         )
 
     def rank(
         self,
-        question: str,
+        question: str | Messages,
         candidates: Sequence[Candidate],
         *,
         images: Sequence[ImageInput] | None = None,
@@ -210,7 +217,7 @@ class ProcessRewardModel:
 
         A candidate is scored only for as long as it can reach the top k, which changes nothing in the result.
         """
-        problems = [Problem(question, candidates, () if images is None else images)]
+        problems = [Problem.of(question, candidates, images)]
         return self.rank_many(problems, rule=rule, top_k=top_k, on_overflow=on_overflow, token_budget=token_budget)[0]
 
     def rank_many(

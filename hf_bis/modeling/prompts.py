@@ -11,7 +11,8 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import ProcessorMixin
 
 from hf_bis.errors import InputError
-from hf_bis.images.pictures import ImageInput, load_image
+from hf_bis.images.inputs import ImageInput
+from hf_bis.images.pictures import load_image
 from hf_bis.modeling.backbones.processors import Processor, tokenizer_of
 from hf_bis.modeling.settings import PRMSettings
 

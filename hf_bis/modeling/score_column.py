@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from hf_bis.data.formats.columns import SHARED_NAMES, check_text_only
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
+from hf_bis.images.inputs import held_content, public_url
 
 if TYPE_CHECKING:
     from hf_bis.modeling.model import ProcessRewardModel
@@ -27,7 +29,8 @@ class ScoreColumn:
         column = next((name for name in ("candidates", "steps") if name in rows), None)
         if column is None or "question" not in rows:
             raise InputError(f"add_scores needs the columns question and steps or candidates; got {list(rows)}.")
-        batched = not isinstance(rows["question"], str)
+        # One question may be a list too, of messages.
+        batched = not (isinstance(rows["question"], str) or any(isinstance(each, dict) for each in rows["question"]))
         image_column = next((name for name in SHARED_NAMES["images"] if name in rows), None)
         names = [name for name in ("question", column, image_column) if name]
         batch = {name: rows[name] if batched else [rows[name]] for name in (names if image_column else rows)}
@@ -36,11 +39,13 @@ class ScoreColumn:
         images = batch[image_column] if image_column else [None] * len(batch["question"])
         problems: list[Problem] = []
         for question, solutions, pictures in zip(batch["question"], batch[column], images, strict=True):
-            pictures = pictures if isinstance(pictures, list) else [pictures] if pictures else []
-            if column == "steps" and problems and (problems[-1].question, problems[-1].images) == (question, pictures):
-                problems[-1] = Problem(question, [*problems[-1].candidates, solutions], pictures)
-            else:
-                problems.append(Problem(question, [solutions] if column == "steps" else solutions, pictures))
+            pictures = None if isinstance(pictures, str) and not pictures else pictures
+            problem = Problem.of(question, [solutions] if column == "steps" else solutions, pictures)
+            # A dataset's text may come from anyone's file, so it is never fetched as a URL.
+            problem = replace(problem, images=[{"path": each} if public_url(each) else each for each in problem.images])
+            if column == "steps" and problems and _prompt(problems[-1]) == _prompt(problem):
+                problem = replace(problem, candidates=[*problems.pop().candidates, solutions])
+            problems.append(problem)
         # Arrays keep the column's type when the first rows have no steps.
         scored = [[np.array(each) for each in scores] for scores in self._model.score_many(problems, **score_kwargs)]
         values = [each for scores in scored for each in scores] if column == "steps" else scored
@@ -52,3 +57,7 @@ class ScoreColumn:
 
     def __setstate__(self, _: str) -> None:
         raise InputError("add_scores runs in one process; leave out num_proc and pass batched=True.")
+
+
+def _prompt(problem: Problem) -> list[Any]:
+    return [problem.question, *(held_content(each) or each for each in problem.images)]

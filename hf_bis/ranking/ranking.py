@@ -4,11 +4,12 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Protocol
+from typing import Any, Protocol
 
-from hf_bis.data.steps import Candidate, split_steps
+from hf_bis.answers.steps import Candidate, split_into
 from hf_bis.errors import InputError, printable
-from hf_bis.images.pictures import ImageInput
+from hf_bis.images.inputs import ImageInput
+from hf_bis.io.results import AsJson
 from hf_bis.ranking.rules import Rule, candidate_score
 
 
@@ -22,7 +23,7 @@ class StepScorer(Protocol):
 
 
 @dataclass(frozen=True)
-class RankedCandidate:
+class RankedCandidate(AsJson):
     """One candidate's place in a ranking.
 
     Attributes:
@@ -62,6 +63,14 @@ class RankedCandidate:
 class Ranking(list[RankedCandidate]):
     """A list of candidates, best first, that shows each step's score in a terminal and in a notebook."""
 
+    def to_list(self) -> list[dict[str, Any]]:
+        """Each candidate's `to_dict()`."""
+        return [candidate.to_dict() for candidate in self]
+
+    def to_json(self) -> str:
+        """The same as JSON text."""
+        return f"[{','.join(candidate.to_json() for candidate in self)}]"
+
     def __repr__(self) -> str:
         return "\n".join(map(str, self))
 
@@ -86,8 +95,9 @@ def rank_scores(
         rule: How step scores combine: `mean`, `min`, `last`, `product` or `log-odds`.
         threshold: A step that scores below it is doubtful.
     """
-    steps = [[] for _ in step_scores] if candidates is None else [split_steps(each) for each in candidates]
-    if candidates is not None and [len(each) for each in steps] != [len(each) for each in step_scores]:
+    counts = [len(each) for each in step_scores]
+    steps = [[] for _ in counts] if candidates is None else list(map(split_into, candidates, counts))
+    if candidates is not None and (len(candidates), list(map(len, steps))) != (len(counts), counts):
         raise InputError("step_scores must hold one score for each step of each candidate.")
     ranked = [
         RankedCandidate(

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from hf_bis.curation.subset import Subset
+from hf_bis.evaluation.best_of_n import AccuracyCurves
 from hf_bis.evaluation.intervals import Estimate
 from hf_bis.report.histograms import BINS, histograms
 
@@ -28,6 +29,11 @@ def selection_figure(selection: Subset) -> bytes:
         share.tick_params(colors=_COVERAGE)
     figure.legend(handles=[*axes.containers, *share.lines], loc="outside upper center", ncols=3, frameon=False)
     return _png(figure)
+
+
+def accuracy_figure(curves: AccuracyCurves) -> bytes:
+    """Each method's accuracy against the number of candidates."""
+    return curves_figure(curves.sizes, curves.accuracy, xlabel="candidates (N)", ylabel="accuracy (%)")
 
 
 def curves_figure(

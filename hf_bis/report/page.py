@@ -1,17 +1,23 @@
-"""The report: one HTML file with no script and no outside resource."""
+"""What all reports are: one HTML file with no script and no outside resource."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_bis.curation.subset import Subset
-from hf_bis.data.provenance import public
+from hf_bis.errors import InputError
+from hf_bis.images.pictures import image_name, load_image, read_image_bytes
+from hf_bis.images.references import path_parts
 from hf_bis.io.atomic import StrPath, write_text
-from hf_bis.report.histograms import BINS, histograms
-from hf_bis.report.samples import sample_rollouts
+
+_MAX_IMAGES = 4
 
 
-def write_report(selection: Subset, path: StrPath) -> None:
-    """See `Selection.write_report`."""
+def write_page(template: str, path: StrPath, **values: Any) -> None:
+    """Fill in a template. Every value is escaped."""
     templates = Environment(
         loader=PackageLoader("hf_bis.report"),
         autoescape=True,
@@ -21,15 +27,25 @@ def write_report(selection: Subset, path: StrPath) -> None:
     )
     templates.filters["log_share"] = lambda count, most: float(np.log1p(count) / np.log1p(most))
     templates.globals["zip"] = zip
-    total, per_source = histograms(selection)
-    page = templates.get_template("report.html").render(
-        name=selection.name,
-        summary=selection.summary,
-        recipe=public(selection.record),
-        fractions=selection.fractions,
-        bins=BINS,
-        total=total,
-        per_source=per_source,
-        samples=sample_rollouts(selection),
-    )
-    write_text(path, page)
+    write_text(path, templates.get_template(template).render(**values))
+
+
+def thumbnails(images: Sequence[Any]) -> list[dict[str, str | None]]:
+    """Of the first few images, each one's file name, and its thumbnail as a data URL if it can be read."""
+    return [{"name": "".join(path_parts(image_name(each))[-1:]), "url": _thumbnail(each)} for each in images[:_MAX_IMAGES]]
+
+
+def data_url(content: bytes, kind: str) -> str:
+    """A picture's file as text for a page."""
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _thumbnail(image: Any) -> str | None:
+    try:
+        picture = load_image(read_image_bytes(image, few=True))
+    except InputError:
+        return None
+    picture.thumbnail((480, 480))
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=85)
+    return data_url(buffer.getvalue(), "jpeg")

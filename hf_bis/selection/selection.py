@@ -86,10 +86,10 @@ class Selection(Subset):
 
     def write_report(self, path: StrPath) -> None:
         """Write one offline HTML page with the summary, other fractions, histograms and sample rollouts."""
-        from hf_bis.report.page import write_report
+        from hf_bis.report.selection import write_selection_report
 
         self._refuse_overwriting(path)
-        write_report(self, path)
+        write_selection_report(self, path)
 
     def push_to_hub(
         self,

@@ -17,7 +17,7 @@ from hf_bis.data.questions import among
 from hf_bis.data.rollout_problems import rollouts_as_problems
 from hf_bis.data.shown import as_shown
 from hf_bis.errors import InputError, check_choice
-from hf_bis.evaluation.step_metrics import step_metrics
+from hf_bis.evaluation.step_metrics import LabelledSteps, check_has_wrong_label
 from hf_bis.modeling.engine.packing import Pack
 from hf_bis.modeling.heads import YesNoHead
 from hf_bis.modeling.settings import METRIC_NAMES
@@ -41,6 +41,7 @@ def labelled_problems(data: Any, label_threshold: float) -> list[Problem]:
     problems = rollouts_as_problems(placed_rows(as_shown(data)), label_threshold) if is_rollouts else list(data)
     if not problems or not all(isinstance(each, Problem) and each.step_labels for each in problems):
         raise InputError("An evaluation set is a Dataset of rollouts, or a list of problems with step labels.")
+    check_has_wrong_label(labels for each in problems for labels in each.step_labels or ())
     return problems
 
 
@@ -82,7 +83,7 @@ def evaluation_metrics(solutions: list[Solution], head: YesNoHead, threshold: fl
         raise InputError("No step of the evaluation set fits the model's max_length. Raise it.")
     scores = [head.scores(outputs) for outputs, _, _ in solutions]
     labels = [np.nan_to_num(2 * targets - 1).astype(int).tolist() for _, targets, _ in solutions]
-    metrics = step_metrics(scores, labels, [source for _, _, source in solutions], threshold)
+    metrics = LabelledSteps(scores, labels, [source for _, _, source in solutions]).metrics(threshold)
     outputs, targets = (torch.from_numpy(np.concatenate([each[part] for each in solutions])) for part in (0, 1))
     return {
         "loss": float(head.summed_loss(outputs, targets) / targets.isfinite().sum()),

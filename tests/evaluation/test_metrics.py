@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 from sklearn.metrics import f1_score, roc_auc_score
 
-from hf_bis import InputError, Problem, best_threshold, rank_scores, step_metrics
-from hf_bis.evaluation.benchmark import Judged, ThresholdChoice, evaluate
+from hf_bis import InputError, Problem, best_threshold, evaluate, rank_scores, step_metrics
+from hf_bis.evaluation.benchmark import Judged, ThresholdChoice, measure
 from hf_bis.evaluation.best_of_n import Outcome, accuracy_curves
 from hf_bis.evaluation.intervals import mean_estimate
 from hf_bis.ranking.voting import Ballot
@@ -58,11 +58,20 @@ def test_first_error_f1():
 
 
 @pytest.mark.parametrize(
-    ("scores", "labels"), [([[0.5]], [[1, 1]]), ([[math.nan]], [[1]]), ([[0.5]], [[2]]), ([[0.5]], [[False]])]
+    ("scores", "labels"), [([[0.5]], [[1, 1]]), ([[math.nan]], [[1]]), ([[0.5]], [[2]])]
 )
 def test_bad_metric_inputs(scores, labels):
     with pytest.raises(InputError):
         step_metrics(scores, labels)
+
+
+def test_labels_of_one_and_zero_are_refused_and_flags_are_taken():
+    scores = [[0.9, 0.1], [0.8, 0.7]]
+    for measure_of in (step_metrics, best_threshold, lambda *both: evaluate(None, as_problems(*both, "ab")).overall_f1):
+        with pytest.raises(InputError, match="0 means a neutral step"):
+            measure_of(scores, [[1, 0], [1, 0]])
+        expected = repr(measure_of(scores, [[1, -1], [1, -1]]))
+        assert repr(measure_of(scores, [[True, False]] * 2)) == repr(measure_of(scores, np.array([[True, False]] * 2))) == expected
 
 
 def test_best_threshold_is_the_best():
@@ -87,11 +96,11 @@ def test_tuning_rows_and_judged_rows_are_disjoint():
 
 def test_intervals_resample_questions_and_pair_models():
     problems = as_problems(*solutions(1))
-    once, copied = (evaluate(Judged(each, ThresholdChoice())).metrics["auc"] for each in (problems, problems * 5))
+    once, copied = (measure(Judged(each, ThresholdChoice())).intervals.metrics["auc"] for each in (problems, problems * 5))
     assert once.low < once.value < once.high
     assert vars(copied) == pytest.approx(vars(once))
     judged = Judged(problems, ThresholdChoice())
-    assert set(vars(evaluate(judged, minus=judged).metrics["overall_f1"]).values()) == {0}
+    assert set(vars(measure(judged, other=judged).difference.metrics["overall_f1"]).values()) == {0}
 
 
 @pytest.mark.parametrize("runs", [2, 5, 6, 7, 10, 40])
@@ -113,3 +122,10 @@ def test_accuracy_curves_equal_enumeration():
         )
         assert curves.accuracy["pass@N"][at].value == pytest.approx(np.mean([any(correct[i] for i in s) for s in sets]))
     assert [curves.accuracy[name][-1].value for name in ("weighted vote", "majority vote", "random")] == [1, 0, 1 / 3]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_estimated_vote_never_exceeds_the_share_of_sets_with_a_right_candidate(seed):
+    ballot = Ballot(["\\boxed{1}", *[""] * 15], [[0.5]] * 16)
+    curves = accuracy_curves([Outcome(list(range(16)), [True] + [False] * 15, ballot)], seed).accuracy
+    assert curves["majority vote"] == curves["weighted vote"] == curves["pass@N"]

@@ -1,17 +1,17 @@
+import itertools
 import json
 import math
 
 import pytest
 
 from hf_bis import InputError, rank_scores, vote
-from hf_bis.ranking.answers import final_answer, same_answer
 
-RULES = {"mean": 0.5, "min": 0.2, "last": 0.5, "product": 0.08, "log-odds": 0.0}
+RULES = {"mean": 0.5, "min": 0.1, "last": 0.2, "product": 0.0144, "log-odds": 0.0}
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_rules(rule):
-    assert rank_scores([[0.8, 0.2, 0.5]], rule=rule)[0].score == pytest.approx(RULES[rule])
+    assert rank_scores([[0.8, 0.1, 0.9, 0.2]], rule=rule)[0].score == pytest.approx(RULES[rule])
     ranking = rank_scores([[], [0.0], [1.0, math.nan], [1.0, 0.0], [1.0, 1.0], [1.0, 1.0]], rule=rule)
     assert [each.index for each in ranking[:2]] == [4, 5]
     assert [each.index for each in ranking[-2:]] == [2, 0]
@@ -32,56 +32,17 @@ def test_a_ranking_shows_the_first_doubtful_step_and_text_stays_text():
     assert "&lt;script&gt;" in ranking._repr_html_() and "<script>" not in ranking._repr_html_()
 
 
-@pytest.mark.parametrize(
-    ("text", "answer"),
-    [
-        ("\\boxed{1}, no: $\\boxed{\\frac{1}{2}}$.", "\\frac{1}{2}"),
-        ("So <answer> 4 </answer>", "4"),
-        ("Work.\n\n**Final answer:** 12.", "12"),
-        ("The answer is (B).", "(B)"),
-        ("First 3 apples.\n\nThat leaves 5", "5"),
-        ("C", "C"),
-        ("Final Answer:\n\\[\n289\n\\]", "289"),
-        ("Answer:\nThe correct option is **B**.", "B"),
-        ("### Final Answer\nB", "B"),
-        ("I cannot see the picture.", None),
-        ("", None),
-    ],
-)
-def test_final_answer(text, answer):
-    assert final_answer(text) == answer
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "same"),
-    [
-        ("\\frac{1}{2}", "0.5", True),
-        ("2\\sqrt{2}", "\\sqrt{8}", True),
-        ("B", "(B) 12", True),
-        ("B", "\\text{(B)}", True),
-        ("B", "b", True),
-        ("12", "12 apples in all", True),
-        ("\\text{Evelyn}", "evelyn", True),
-        ("B", "C", False),
-        ("A", "A triangle", False),
-        ("3", "4", False),
-        ("3", "3.0", True),
-        ("cat", "act", False),
-        ("5 cm", "5 m", False),
-        ("(A)", "(A), (C)", False),
-        ("(1, 2)", "(2, 1)", False),
-    ],
-)
-def test_same_answer(first, second, same):
-    assert same_answer(first, second) is same
-
-
 def test_votes():
     candidates = ["No idea.", "No idea.", "No idea.", "\\boxed{3}", "\\boxed{0.5}", "\\boxed{\\frac12}", ""]
     scores = [[1.0], [1.0], [1.0], [0.9], [0.3], [0.3], []]
     assert (vote(candidates).answer, vote(candidates).supporters) == ("0.5", [4, 5])
     assert vote(candidates, scores).index == vote(candidates, scores, rule="log-odds").index == 3
     assert vote(["\\boxed{2}", "\\boxed{1}"]).answer == "2"
+
+
+def test_a_range_wins_a_vote_however_it_is_written_and_ordered():
+    for order in itertools.permutations(["\\boxed{7}", "\\boxed{[2,+\\infty)}", "\\boxed{m \\geq 2}"]):
+        assert len(vote(order, [[0.5]] * 3).supporters) == 2
 
 
 def test_the_rule_last_makes_search_and_learns_choice(real_data):

@@ -20,10 +20,16 @@ class Rollout(NamedTuple):
 
 
 class Solutions(NamedTuple):
-    """A problem's candidates and, for each, a label per step: 1 right, -1 wrong, 0 neutral."""
+    """What one record holds of a problem.
+
+    Attributes:
+        step_labels: For each candidate, a label per step: 1 right, -1 wrong, 0 neutral.
+        is_one_of_many: Whether the layout has one candidate a record, so that others may hold more.
+    """
 
     candidates: Sequence[Any]
     step_labels: Sequence[Any] | None = None
+    is_one_of_many: bool = False
 
 
 @dataclass(frozen=True)

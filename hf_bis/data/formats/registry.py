@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from hf_bis.data.formats.columns import ColumnMap
+from hf_bis.data.formats.columns import ColumnMap, some_of
 from hf_bis.data.formats.layout import Layout
 from hf_bis.data.formats.problem_layouts import PROBLEM_LAYOUTS, PROBLEM_NAMES
 from hf_bis.data.formats.rollout_layouts import ROLLOUT_LAYOUTS
@@ -20,15 +20,14 @@ def rollout_layout(where: str, present: Collection[str], columns: ColumnMap | No
     """The layout of rollouts with these columns."""
     if (layout := detect_layout(present, columns)) is None:
         raise InputError(
-            f"{where} is in no known rollout format. Its columns are: {', '.join(present)}. It needs "
-            f"{describe(ROLLOUT_LAYOUTS)}. Map other names with --column NAME=COLUMN (columns= in Python)."
+            f"{where} is in no known rollout format. Its columns are: {some_of(present)}. It needs "
+            f"{_identifying_columns()}. Map other names with --column NAME=COLUMN (columns= in Python)."
         )
     return layout
 
 
-def describe(layouts: tuple[Layout, ...]) -> str:
-    """The columns that identify each layout, for messages."""
-    return ", or ".join(" and ".join(each.names()[name][0] for name in each.columns) for each in layouts)
+def _identifying_columns() -> str:
+    return ", or ".join(" and ".join(each.names()[name][0] for name in each.columns) for each in ROLLOUT_LAYOUTS)
 
 
 def check_names(columns: ColumnMap | None) -> None:

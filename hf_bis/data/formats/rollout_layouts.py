@@ -14,7 +14,7 @@ from hf_bis.io.arrow import list_lengths, make_lists
 MMPRM_QUESTION, MMPRM_PROCESS, MMPRM_MARKER = "Question: ", "\nProcess: ", "<prm>"
 
 _SIGNS = {"+": 1.0, "-": 0.0}
-_SHEPHERD_MARKER = "ки"
+SHEPHERD_MARKER = "ки"
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -103,13 +103,13 @@ def _parse_mmprm(text: str, scores: list[Any]) -> Rollout:
 def _parse_math_shepherd(text: str, labelled: str) -> Rollout:
     """`text` ends each step with a marker, and `labelled` has + or - in the marker's place."""
     steps, scores, position, pending = [], [], 0, ""
-    for piece in text.split(_SHEPHERD_MARKER)[:-1] if labelled else ():
+    for piece in text.split(SHEPHERD_MARKER)[:-1] if labelled else ():
         if not labelled.startswith(piece, position):
             raise ValueError("input and label differ in more than their step markers.")
         position += len(piece)
-        if labelled.startswith(_SHEPHERD_MARKER, position):
-            pending += piece + _SHEPHERD_MARKER
-            position += len(_SHEPHERD_MARKER)
+        if labelled.startswith(SHEPHERD_MARKER, position):
+            pending += piece + SHEPHERD_MARKER
+            position += len(SHEPHERD_MARKER)
             continue
         steps.append(pending + piece)
         scores.append(_sign(labelled[position : position + 1]))

@@ -24,7 +24,7 @@ from hf_bis.images.embedding import embedded
 from hf_bis.images.pictures import open_image
 from hf_bis.images.references import RootSpec
 from hf_bis.io.arrow import make_lists, regroup, with_column, write_stream
-from hf_bis.io.atomic import whole_file
+from hf_bis.io.atomic import whole_file, write_bytes
 from hf_bis.io.processes import running
 
 Part = Callable[[], Iterable[pa.Table]]
@@ -134,6 +134,5 @@ def _as_text(data: pa.Array, paths: pa.Array, output: Output) -> pa.Array:
             suffix = Path(names[index] or "").suffix
             name = xxhash.xxh3_128_hexdigest(content) + (suffix if suffix[1:].isalnum() else "")
             names[index] = f"{output.path.name}.images/{name}"
-            with whole_file(output.path.parent / names[index]) as file:
-                file.write_bytes(content)
+            write_bytes(output.path.parent / names[index], content)
     return pa.array(names, pa.string())

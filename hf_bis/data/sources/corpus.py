@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Generic, TypeVar
 
 import msgspec
@@ -26,6 +25,7 @@ from hf_bis.data.sources.records import read_records
 from hf_bis.data.sources.rollout_file import FileReport, RolloutFile, skipped_warning
 from hf_bis.data.sources.subsets import recipe_of
 from hf_bis.errors import InputError
+from hf_bis.io.atomic import stamp_of
 from hf_bis.io.processes import default_num_proc, running
 
 Result = TypeVar("Result")
@@ -62,7 +62,7 @@ class Corpus:
         self.found, self.options = found, options
         self.name = ", ".join(str(each.input.repo_id or each.input.path) for each in found)
         files = [file for each in found for file in each.files]
-        self.stamps = {file.location: _stamp(file.location) for file in files if not file.remote}
+        self.stamps = {file.location: stamp_of(file.location) for file in files if not file.remote}
         self._bytes = sum(size for size, *_ in self.stamps.values())
         self.num_proc = options.num_proc or default_num_proc(self._bytes)
         self._images = None if options.images is None else image_location(options.images)
@@ -106,7 +106,7 @@ class Corpus:
 
     def check_unchanged(self) -> None:
         """Raise if a file has changed since the corpus was opened."""
-        if changed := [path for path, stamp in self.stamps.items() if stamp != _stamp(path)]:
+        if changed := [path for path, stamp in self.stamps.items() if stamp != stamp_of(path)]:
             raise InputError(f"{changed[0]} changed while it was in use; run the selection again.")
 
     def provenance(
@@ -167,8 +167,3 @@ def _facts(share: list[tuple[RolloutFile, FileReport, Result]], digest: str | No
         sum(len(report.skipped) for report in reports),
         next((report.first_skipped for report in reports if report.skipped), ""),
     )
-
-
-def _stamp(path: str) -> tuple[int, ...]:
-    stat = Path(path).stat()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino

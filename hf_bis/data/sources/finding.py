@@ -18,6 +18,7 @@ from hf_bis.errors import InputError, MissingFileError
 from hf_bis.images.references import RootSpec, distinguishing_depth, path_parts
 from hf_bis.io.atomic import StrPath
 from hf_bis.io.hub_files import HubFiles
+from hf_bis.io.run_folder import holds_a_run
 
 Inputs = StrPath | Sequence[StrPath]
 
@@ -139,7 +140,8 @@ def _walk(folder: Path) -> Iterator[str]:
             continue
         seen.add(real)
         skipped = ("images", "VisualPRM400K-v1.1-Raw") if annotated else ()
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in skipped)
+        shown = (name for name in folders if not name.startswith(".") and name not in skipped)
+        folders[:] = sorted(name for name in shown if not holds_a_run(Path(up, name)))
         wanted = (name for name in files if name.endswith(".json") or may_hold_data(name))
         yield from (Path(up, name).relative_to(folder).as_posix() for name in wanted)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from hf_bis.data.formats.columns import some_of
 from hf_bis.data.formats.decoding import RolloutDecoder
 from hf_bis.data.formats.other_columns import types_in, with_others
 from hf_bis.data.sources.files import DataFile
@@ -17,6 +18,8 @@ from hf_bis.data.sources.records import RecordBatch, lines_at, parse_record, rea
 from hf_bis.data.validation import CheckedScores, check_scores
 from hf_bis.errors import InputError, printable
 from hf_bis.images.columns import Roots
+
+SKIPPING_ADVICE = ' To leave such rows out, pass --on-invalid skip (on_invalid="skip").'
 
 _SPAN_BATCHES = 4
 _ROWS_AT_ONCE = 4096
@@ -81,8 +84,7 @@ class RolloutFile:
             if malformed := checked.malformed | malformed:
                 cause = f"{self.file.name}, {batch.place(min(malformed))}: {malformed[min(malformed)]}"
                 if self.options.on_invalid == "error":
-                    advice = ' To leave such rows out, pass --on-invalid skip (on_invalid="skip").'
-                    raise InputError(cause + advice * bool(numbers[0] or len(malformed) < len(table)))
+                    raise InputError(cause + SKIPPING_ADVICE * bool(numbers[0] or len(malformed) < len(table)))
                 report.first_skipped = report.first_skipped or cause
                 report.skipped += numbers[sorted(malformed)].tolist()
                 table = table.take(np.setdiff1d(np.arange(len(table)), list(malformed)))
@@ -153,7 +155,7 @@ class RolloutFile:
         decoder = RolloutDecoder(self.file.name, present, self.options.columns, self.file.source, head.columns(1))
         if decoder.lacks_question:
             raise InputError(
-                f"{self.file.name} has no question column. Its columns are: {', '.join(present)}. Pass --column "
+                f"{self.file.name} has no question column. Its columns are: {some_of(present)}. Pass --column "
                 "question=COLUMN, or --column question= if there is none."
             )
         return decoder

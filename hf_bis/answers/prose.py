@@ -1,0 +1,145 @@
+"""Answers that a solution gives in a sentence, without marking them."""
+
+import re
+
+from hf_bis.answers.choices import LETTERS, Options, lettered, option_named
+from hf_bis.answers.notation import MAX_ANSWER_CHARS, plain
+from hf_bis.answers.numbers import NUMBER_WORDS, without_unit
+
+_SENTENCE_END = re.compile(r"(?<=[^\s.])(?<![ap]\.m)(?<!\b[Ff]ig)(?<!\bsq)[.!?](?:\**\s+|$|(?=[A-Z][a-z]+ ))|[。！]")
+_COURTESY = re.compile(
+    r"(?i)\W*(?:I hope|hope (?:this|that)|let me know|tell me|is there anything|feel free|if you (?:have|need|want)|"
+    r"(?:do|would) you|please|sure\b|thank|note\b|希望)|.*\?$|[\W_]*$"
+)
+_REFUSAL = re.compile(
+    r"(?i)\b(?:cannot|can't|can not|unable to|(?:not |im)possible to|not able to) (?:be )?(?:\w+ly )?"
+    r"(?:determin|answer|see|view|help|provide|tell|say|calculat|find|solv|identif|interpret|process|give)|"
+    r"\b(?:not|n't|no|insufficient|without|more) (?:\w+ ){0,3}(?:information|context|details)\b|\bsorry\b|\bas an AI\b|无法"
+)
+_DANGLING = re.compile(
+    r"(?:[-+*/=,:;(\[{^\\，：]|\\(?:times|cdot|frac|sqrt)|\b(?:an?|the|and|or|but|so|then|thus|therefore|of|to|for|with|by|"
+    r"at|on|from|than|that|which|is|are|was|be|has|have|we|it|if|as|get|gives|equals|because|since))$"
+)
+_ATOM = r"(?:\d+(?:[.,:]\d+)*|\.\d+|[π√∞]|\\[a-zA-Z]+|\b(?:sqrt|pi)\b)"
+_VALUE = re.compile(
+    r"\$\$[^$]+\$\$|\$(?![\d,.]+ [a-z]{2})[^$]+\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]|[(\[] ?[-\d.]+(?:, ?[-\d.]+)+ ?[)\]]|"
+    rf"(?<![A-Za-z\d_^∠.])[-−]?\$?\(*{_ATOM}(?:{_ATOM}|[{{}}^²³°%!]|_\d|[eE]-?\d|[a-z]\b|[()](?=[\d√/])|(?<=\d)\)|"
+    r" ?[-+*/×·] ?(?=[\d√π(\\a-z](?![a-z]{2})|sqrt)|(?<=\d) (?=\d+/\d)|(?<=[/+*] )[a-z]\b)*"
+    r"(?: ?(?:[ckm]?m|k?g|percent|[mb]illion|[ap]\.?m)\b)?"
+)
+_HEDGE = r"(?:(?:about|approximately|around|roughly|exactly|only|just|also|still|therefore|equal to|a total of|约) ?)*"
+_LINK = re.compile(
+    rf"(?:\b(?:is|are|was|were|be|equals?|needs?|has|have|had|gets?|gives?|costs?|leaves|leaving)\b|[=≈:：为是]|\\approx|等于)"
+    rf"[*:\s]*{_HEDGE}[*\s]*"
+)
+_BOLD = re.compile(r"\*\*([^*\n]{1,80})\*\*(?!:)")
+_MENTIONED_LETTER = re.compile(r"\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b|\*\*([A-Z])[.*]|(?:\bis |选项?|[是为])([A-Z])\W*$")
+_NUMBER_WORD = re.compile(rf"(?:{'|'.join(NUMBER_WORDS)})\b(?! of|-)|no (?=\w)")
+_YES_OR_NO = re.compile(r"(?i)\W*(?:(?:so|thus|therefore|hence|based on [^,]*), )?\**(yes|no|true|false)\**(?:[,.!:;]|$| -)")
+
+
+def first_sentence(text: str) -> str:
+    """Without its full stop."""
+    return _SENTENCE_END.split(text, maxsplit=1)[0].strip()
+
+
+def is_value(text: str) -> bool:
+    """Whether it is a number, a quantity or a formula, with no words around it."""
+    bare = re.sub(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|\b(?:and|or|sin|cos|tan|log)\b", "#", without_unit(plain(text))[0])
+    return bool(re.search(r"[\d#=+<>^]|\w ?- ?\w\b", bare)) and not re.search(r"[a-zA-Z][a-z]{2}|\b(?:is|of|in|to|as|so)\b|[\u4e00-\u9fff]", bare)
+
+
+def is_cut_off(text: str, *, unpunctuated: bool = True) -> bool:
+    """Whether a text stops in a formula, or on a word or sign that needs more. With `unpunctuated`, in any clause."""
+    text = text.rstrip("* ")
+    if text.count("{") > text.count("}") or text.count(r"\(") > text.count(r"\)") or text.count(r"\[") > text.count(r"\]"):
+        return True
+    if _DANGLING.search(text[-12:]) and len(text) > 2:
+        return True
+    return unpunctuated and bool(re.search(r"(?: [a-zA-Z]+,?){4}$", text[-80:])) and len(text.split()) > 12
+
+
+def leading_value(sentence: str) -> str | None:
+    """The number or formula that a sentence starts with, unless it is the subject of more."""
+    sentence = re.sub(rf"^{_HEDGE}", "", sentence)
+    clause = re.split(r",? (?:because|since|which|as|so)\b| \((?=[a-z]{2})|, (?!and|or)(?=[a-z]{2})|，", sentence)[0]
+    if is_value(clause):
+        return clause
+    return value[0] if (value := _VALUE.match(clause)) and not _LINK.search(clause, value.end()) else None
+
+
+def unmarked_answer(reply: str, options: Options) -> str | None:
+    """What a reply opens with, if that is a letter, a yes or a no, and otherwise what it concludes."""
+    lines = [line.strip() for line in reply[-4 * MAX_ANSWER_CHARS :].splitlines() if line.strip()]
+    opening = reply[:MAX_ANSWER_CHARS].partition("\n")[0].strip()
+    if not lines:
+        return None
+    listed = {named[0] for line in lines[-12:] if (named := lettered(plain(line[:12])))}
+    for line in (lines[-1], opening):
+        named = lettered(plain(line))
+        if named and (not named[1] or (len(listed) < 2 and (options or len(lines) == 1))):
+            return line.replace("**", "").removesuffix(".")
+    if options and len(lines) == 1 and (letter := option_named(opening, options)):
+        return letter
+    if agreed := _YES_OR_NO.match(opening):
+        return agreed[1]
+    if is_cut_off(lines[-1]) and not _COURTESY.match(lines[-1]):
+        return None
+    if lines[-1] in (r"\]", "$$") and (displayed := re.findall(r"(?s)(?:\\\[|\$\$)(.*?)(?:\\\]|\$\$)", "\n".join(lines[-12:]))):
+        lines = [f"$${' '.join(displayed[-1].split())}$$"]
+    sentences = [each for line in lines[-6:] for each in _SENTENCE_END.split(line) if not _COURTESY.match(each)]
+    if not sentences or _REFUSAL.search(sentences[-1]):
+        return None
+    last = sentences[-1].strip()[-MAX_ANSWER_CHARS:]
+    if len(lines) == len(sentences) == 1 and (is_value(last) or (len(last.split()) < 4 and not _LINK.search(last) and not _VALUE.search(last))):
+        return _result_of(last)
+    return answer_in_sentence(last, options) or (answer_in_sentence(first_sentence(opening), options) if _BOLD.search(opening) else None)
+
+
+def answer_in_sentence(sentence: str, options: Options) -> str | None:
+    """The option that a sentence names, or the value or the words that it says something is."""
+    if agreed := _YES_OR_NO.match(sentence):
+        return agreed[1]
+    letters = {"".join(each) for each in _MENTIONED_LETTER.findall(sentence)} & {*LETTERS[: len(options) or 8]}
+    if len(letters) == 1 and not re.search(r"\w\([A-Z]\)|\b(?:not|incorrect|wrong)\b", sentence):
+        return letters.pop()
+    if options and (worded := _option_in_words(sentence, options)):
+        return worded
+    bold = [each for each in _BOLD.findall(sentence) if not each.endswith(":")]
+    if bold and (value := _VALUE.search(bold[-1])):
+        return _result_of(bold[-1] if is_value(bold[-1]) else value[0])
+    links = list(_LINK.finditer(sentence))
+    values = {value.start(): value[0] for value in _VALUE.finditer(sentence)}
+    inside = [range(start + 1, start + len(value)) for start, value in values.items()]
+    links = [link for link in links if not any(link.start() in each for each in inside)]
+    for link in reversed(links):
+        rest = sentence[link.end() :]
+        if re.match(r"not\b|n't|(?:less|more|greater|smaller|larger) than", rest):
+            return None
+        if link.end() in values:
+            return _result_of(leading_value(rest) or values[link.end()])
+        if word := _NUMBER_WORD.match(rest):
+            return word[0].replace("no ", "0")
+    if bold:
+        return bold[-1]
+    words = sentence[links[-1].end() :].strip(" .*") if links else ""
+    if words and len(words.split()) < 4 and not _VALUE.search(words):
+        return words
+    numbers = [value for value in values.values() if re.search(r"\d|pi|π", value)]
+    return _result_of(numbers[-1]) if numbers and not re.search(r"\bnot\b|n't|^\W*Step \d", sentence) else None
+
+
+def _result_of(value: str) -> str:
+    value = value.replace("**", "").strip()
+    return value.removesuffix(")") if value.count(")") > value.count("(") + value.count("[") else value
+
+
+def _option_in_words(sentence: str, options: Options) -> str | None:
+    """The one option whose words a sentence holds. A longer one hides those that are part of it."""
+    said, found = plain(sentence).casefold(), []
+    worded = [(plain(each).casefold(), letter) for each, letter in zip(options, LETTERS, strict=False)]
+    for words, letter in sorted(worded, key=lambda each: -len(each[0])):
+        if words in said and words not in ("yes", "no") and re.search(r"[^\W\d]{3}", words) and not is_value(words):
+            said, count = re.subn(rf"(?<!not )(?<![a-z]){re.escape(words)}[sd]?(?![a-z])", "\0", said)
+            found += [letter] * bool(count)
+    return found[0] if len(found) == 1 else None

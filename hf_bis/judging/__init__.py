@@ -1,0 +1,1 @@
+"""`evaluate` and `rerank`. They join a scorer, a run's folder, the figures and the report."""

@@ -1,0 +1,63 @@
+"""What a run needs of any `StepScorer`: its scores, checked, and a name that no other scorer has."""
+
+import math
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hf_bis.data.problems import Problem
+from hf_bis.errors import InputError
+from hf_bis.images.pictures import load_image
+
+Scores = list[list[float]]
+# From the positions of some problems to their scores, in the same order.
+ScoreAt = Callable[[list[int]], Iterable[Scores]]
+
+_UNNAMED = "unnamed:"
+_MOST_PROBES = 8
+_TOLERANCE = 1e-4
+
+
+def scores_of(scorer: Any, problems: Iterable[Problem], options: dict[str, Any]) -> Iterator[Scores]:
+    """Each problem's scores. A scorer without `score_many` gets lists of steps and PIL images."""
+    if hasattr(scorer, "score_many"):
+        yield from scorer.score_many(problems, **options)
+        return
+    for problem in problems:
+        with problem.named_errors():
+            images = [load_image(each) for each in problem.images]
+            yield scorer.score(problem.question, problem.steps, images=images, **options)
+
+
+def checked_scores(problem: Problem, scores: Any) -> Scores:
+    """Lists of floats, whether the scorer gave those, arrays or tensors."""
+    try:
+        lists = [[float(score) for score in each] for each in scores]
+    except (TypeError, ValueError):
+        raise InputError(f"{problem.name}: a scorer gives a list of step scores for each candidate; got {scores!r:.60}.") from None
+    if (found := list(map(len, lists))) != (wanted := list(map(len, problem.steps))):
+        raise InputError(f"{problem.name}: the candidates have {wanted!r:.60} steps, but got {found!r:.60} scores.")
+    if wrong := [score for each in lists for score in each if not (0 <= score <= 1 or math.isnan(score))]:
+        raise InputError(f"{problem.name}: step scores are probabilities between 0 and 1; the scorer gave {wrong[0]}.")
+    return lists
+
+
+def threshold_of(scorer: Any) -> float | None:
+    """The score from which a scorer calls a step right, if it has one of its own."""
+    threshold = getattr(getattr(scorer, "settings", scorer), "threshold", None)
+    return None if threshold is None else float(threshold)
+
+
+def name_of(scorer: Any, recorded: str, done: Callable[[], dict[int, Scores]], score_at: ScoreAt) -> str:
+    """A scorer's `fingerprint`. One without any is the `recorded` scorer only if it repeats some of its scores."""
+    if (fingerprint := getattr(scorer, "fingerprint", None)) is not None:
+        return str(fingerprint)
+    if recorded.startswith(_UNNAMED) and (earlier := {at: each for at, each in done().items() if any(each)}):
+        count = min(max(len(earlier) // _MOST_PROBES, 1), _MOST_PROBES)
+        probes = sorted(earlier)[:: -(len(earlier) // count)][:count]
+        then, now = (np.concatenate([own for each in scores for own in each]) for scores in ([earlier[at] for at in probes], score_at(probes)))
+        if np.allclose(then, now, rtol=0, atol=_TOLERANCE, equal_nan=True):
+            return recorded
+    return f"{_UNNAMED}{uuid.uuid4().hex}"

@@ -1,0 +1,98 @@
+"""`evaluate` and `rerank` do what the commands do, for any scorer, and report where it was wrong."""
+
+import json
+import math
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from hf_bis import InputError, Problem, ProcessRewardModel, evaluate, load_problems, load_rollouts, rank_scores, rerank, step_metrics, vote
+from tests.samples import Scorer, png, read_jsonl, write_corpus, write_jsonl
+
+SCRIPT = "<script>alert(1)</script>"
+
+
+@pytest.fixture
+def data(tmp_path):
+    (tmp_path / "0.png").write_bytes(png())
+    row = {"image": "0.png", "answer": "5", "completions": [f"1. {SCRIPT}\n2. So \\boxed{{5}}", "It is 6."], "step_labels": [[1, 1], [-1]]}
+    return write_jsonl(tmp_path / "a.jsonl", [row | {"question": f"Q{n}{SCRIPT}", "source": f"{SCRIPT}{n % 2}"} for n in range(12)])
+
+
+def test_the_functions_give_what_the_commands_print_and_write(cli, saved_model, data, tmp_path):
+    model = ProcessRewardModel.from_pretrained(saved_model)
+    for command, function, name in (("eval", evaluate, "metrics.json"), ("rerank", rerank, "choices.jsonl")):
+        result = function(model, data, tmp_path / "python")
+        assert cli(command, saved_model, data, "--output", "shell").stdout == f"{result}\n"
+        assert (tmp_path / "python" / name).read_bytes() == (tmp_path / "shell" / name).read_bytes()
+        assert result.to_json() == function(None, tmp_path / "shell").to_json() == function(model, load_problems(data)).to_json()
+
+
+def test_any_scorer_gets_steps_and_pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(corpus := write_corpus(tmp_path / "corpus"))
+    before, problems, scorer = set(corpus.iterdir()), load_problems(corpus), Scorer()
+    result = evaluate(scorer, load_rollouts(corpus), threshold=0.4)
+    scores = [own for each in problems for own in Scorer().score(each.question, each.steps)]
+    labels, sources = zip(*((own, each.source) for each in problems for own in each.step_labels), strict=True)
+    expected = step_metrics(scores, labels, sources, 0.4)
+    assert (result.overall_f1, result.auc, result.per_source) == (expected.overall_f1, expected.auc, expected.per_source)
+    assert scorer.images[0].size == (40, 30) and set(corpus.iterdir()) == before
+
+
+@pytest.mark.parametrize(("scores", "cause"), [([[0.5]], r"\[2, 1\] steps"), ([[2, 2], [2]], "between 0 and 1"), ([0.5, 0.5], "a list")])
+def test_a_scorers_mistakes_are_named(data, scores, cause):
+    with pytest.raises(InputError, match=f"line 1.*{cause}"):
+        rerank(SimpleNamespace(score=lambda *_, **__: scores), data)
+
+
+def test_results_are_strict_json(data):
+    scores = np.array([[0.5, math.nan], [0.5, 0.2]], np.float32)
+    results = [rank_scores(scores), vote(["1"]), step_metrics([[0.5]], [[1]]), evaluate(Scorer(), data), rerank(Scorer(), data)]
+    for each in results:
+        plain = each.to_list() if isinstance(each, list) else each.to_dict()
+        assert json.loads(json.dumps(plain, allow_nan=False)) == json.loads(each.to_json())
+    assert results[0].to_list()[1] == {"index": 0, "score": None, "step_scores": [0.5, None], "steps": [], "first_doubtful": None}
+
+
+def test_the_users_own_grader_key_and_splitter(cli, saved_model, data, tmp_path):
+    (tmp_path / "mine.py").write_text("def grade(text, answer): return '6' in text\ndef split(text): return [text]\n")
+    own = ["--grader", "mine.py:grade", "--key", "builtins:len"]
+    for number, (words, steps) in enumerate([([], 2), (["--splitter", "mine.py:split"], 1), (["--separator", r"\n\n"], 1)]):
+        plain = write_jsonl(tmp_path / "b.jsonl", [row | {"step_labels": None, "labels": [1, 0]} for row in read_jsonl(data)])
+        cli("rerank", saved_model, plain, "--output", number, *own, *words)
+        row = read_jsonl(tmp_path / str(number) / "choices.jsonl")[0]
+        assert (row["correct"], len(row["step_scores"][0]), row["answer"].isdigit()) == ([False, True], steps, True)
+    assert "mine.py:lost" in cli("rerank", "0", "--grader", "mine.py:lost", fails=True).stderr
+    problem = Problem("Q?", ["x", "y"], answer=1, choices=["x", "y"])
+    assert rerank(Scorer(), [problem], grader=lambda text, at, choices: text == choices[at]).choices[0].correct == [False, True]
+
+
+def test_answers_that_were_given_up_on_are_counted():
+    result = rerank(Scorer(), [Problem("Q?", ["\\boxed{9^{9^{9^9}}}", "No idea, sorry.", "3"], answer=3)])
+    assert (result.gave_up, result.without_answer) == (1, 1) and "Gave up on 1 answer" in str(result)
+
+
+@pytest.mark.parametrize(("function", "command"), [(evaluate, "eval"), (rerank, "rerank")])
+def test_a_report_shows_the_worst_mistakes_with_the_pictures_that_were_scored(cli, function, command, data, tmp_path):
+    def score(question, *_, **__):
+        number = int(re.search(r"\d+", question)[0])
+        return [[0.6, 0.6], [{3: 0.8, 7: 0.9}.get(number, 0.1)]]
+
+    function(SimpleNamespace(score=score), data, tmp_path / "run", report=tmp_path / "a.html")
+    cli(command, "run", "--report", "b.html")
+    (tmp_path / "0.png").write_bytes(png(1))
+    cli(command, "run", "--report", "c.html")
+    first, again, changed = ((tmp_path / f"{name}.html").read_text(encoding="utf-8") for name in "abc")
+    assert re.findall(r">Q(\d+)&lt;script", first) == ["7", "3"] and "threshold 0.5" in first
+    assert first == again and first.count("data:image/jpeg") == changed.count("is not available") == 2
+    assert not any(words in first for words in ("<script", "http", tmp_path.name))
+    assert not any(tmp_path.name.encode() in path.read_bytes() for path in (tmp_path / "run").iterdir())
+    assert "overwrite an input" in cli(command, "run", "--report", "run/scores.jsonl", fails=True).stderr
+
+
+def test_a_report_without_labels_and_with_unscored_steps(tmp_path):
+    problems = [Problem("Q?", [["a"] * 99, []], step_scores=[[0.5] * 98 + [math.nan], []])]
+    assert rerank(None, problems, rule="log-odds", report=tmp_path / "a.html").accuracy is None
+    assert "59 more steps" in (tmp_path / "a.html").read_text(encoding="utf-8")

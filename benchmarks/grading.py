@@ -24,11 +24,17 @@ def with_math_verify(solution: str, answer: str, choices: list[str] | None) -> b
 
     letters = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"[: len(choices or ())]
     if choices:
-        letter, finding = letters[choices.index(answer)] if answer in choices else answer, [StringExtractionConfig(tuple(letters))]
+        letter, finding = (
+            letters[choices.index(answer)] if answer in choices else answer,
+            [StringExtractionConfig(tuple(letters))],
+        )
         if verify(parse(letter, finding), parse(solution, finding)):
             return True
         answer = dict(zip(letters, choices, strict=True)).get(letter, answer)
-    return verify(parse(answer if "$" in answer else f"${answer}$"), parse(solution, [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]))
+    return verify(
+        parse(answer if "$" in answer else f"${answer}$"),
+        parse(solution, [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]),
+    )
 
 
 def agreement(path: Path, grade: Callable[..., bool]) -> str:

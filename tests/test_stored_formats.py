@@ -7,7 +7,15 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from hf_bis import PRMTrainer, PRMTrainingArguments, ProcessRewardModel, evaluate, load_problems, load_rollouts, rebuild_selection
+from hf_bis import (
+    PRMTrainer,
+    PRMTrainingArguments,
+    ProcessRewardModel,
+    evaluate,
+    load_problems,
+    load_rollouts,
+    rebuild_selection,
+)
 from hf_bis.images.pictures import load_image
 from tests.samples import flat, write_jsonl
 

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from string import ascii_uppercase as LETTERS  # noqa: N812
+from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from hf_bis.answers.keys import meaning_of, text_key
@@ -20,7 +20,8 @@ _AFTER_OPTIONS = re.compile(r"\n|<image")
 # "B", "(B) 12", "B. 12", "B (red)", "B because" and "option B" name an option; "A triangle" and "B + 1" do not.
 _LETTER = re.compile(
     r"(?i:(?:the )?(?:option|choice|letter|选项) ?)?(?:[(\[] ?([A-Z]) ?[)\]][.:]?|\(?([a-j])\)(?= |$)|"
-    r"([A-Z])(?:$|[.):](?![A-Z]\b)|,(?! ?(?:and )?[A-Z]\b)| (?=\(|- \w\w|(?:because|since|as|which|is|with)\b)|(?=[^\0-ϡ])))"
+    r"([A-Z])(?:$|[.):](?![A-Z]\b)|,(?! ?(?:and )?[A-Z]\b)|(?=\(\d)|"
+    r" (?=\(|- \w\w|(?:because|since|as|which|is|with)\b)|(?=[^\0-ϡ])))"
     r"(?! ?(?:,|and|or|, and|, or|&|/) ?\(?[A-Z](?:\)|$|,)) ?(.*)"
 )
 
@@ -32,7 +33,9 @@ def options_of(choices: Choices) -> Options:
         return _in_text(choices) if listed is None else options_of(listed)
     if isinstance(choices, Mapping):
         choices = choices.get("text") or [value for _, value in sorted(choices.items()) if value is not None]
-    choices = choices.tolist() if hasattr(choices, "tolist") else () if choices is None else choices
+    if choices is None:
+        return ()
+    choices = choices.tolist() if hasattr(choices, "tolist") else choices
     if not isinstance(choices, Sequence):
         raise InputError(f"choices is a list of options, or the text that lists them; got {choices!r:.60}.")
     texts = tuple(map(str, choices))

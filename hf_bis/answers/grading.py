@@ -104,8 +104,8 @@ def ask_grader(grader: Grader, solution: Candidate, answer: Any, options: Option
 def giving_up_note(count: int) -> str:
     """Says how many answers were past the limits."""
     return (
-        f"Gave up on {count:,} answer{'s' * (count != 1)} past {MAX_ANSWER_CHARS:,} characters or too large to evaluate "
-        f"in {SECONDS} s. Such an answer equals only the same text."
+        f"Gave up on {count:,} answer{'s' * (count != 1)} past {MAX_ANSWER_CHARS:,} characters or too large to "
+        f"evaluate in {SECONDS} s. Such an answer equals only the same text."
     )
 
 

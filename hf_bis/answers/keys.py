@@ -13,7 +13,11 @@ _MAX_PARTS, _MAX_DEPTH = 32, 3
 _LIST = re.compile(r"[,;] ?(?:and |or )?| and | or |\\cup\b|或|和")
 _EQUALS, _ABOUT = re.compile(r"(?<![<>!])=|\\in\b"), re.compile(r"\\approx")
 _NAME = re.compile(r"(?:m? ?\\[a-zA-Z]+ ?)?(?:[^\W\d]|[ {}']|(?<=[_{A-Za-z])\d|\\triangle)*(?:\([a-z]\))?")
-_WORDS = re.compile(r"(?<![\\a-zA-Z{])(?!(?:arc)?(?:sin|cos|tan|cot|sec|csc)|log|exp|[a-z]{3}(?! ?[a-z]))[a-zA-Z]{3,}|[^\0-ϡ]")
+_WORDS = re.compile(
+    r"(?<![\\a-zA-Z{])(?!(?:arc)?(?:sin|cos|tan|cot|sec|csc)|log|exp|[a-z]{3}(?! ?[a-z]))[a-zA-Z]{3,}|[^\0-ϡ]"
+)
+# 10-20 is not 20-30, and a key keeps too few digits for the second.
+_RANGE_OR_LONG = re.compile(r"[\d.]+%? ?- ?[\d.]+%?|-?[\d.]{50,}[1-9]")
 _SYNONYMS = {"true": "yes", "false": "no", "是": "yes", "否": "no", "grey": "gray", r"\infty": "oo", r"+\infty": "oo"}
 _SYNONYMS |= {r"-\infty": "-oo", r"\mathbb{r}": "(-oo,oo)", r"\emptyset": "EmptySet", r"\varnothing": "EmptySet"}
 
@@ -74,6 +78,8 @@ def _cached(answer: str) -> Meaning:
 
 def _read(text: str, depth: int) -> Meaning:
     number, unit = without_unit(text)
+    if _RANGE_OR_LONG.fullmatch(number):
+        return Meaning(text_key(number.replace("%", "")), unit=unit)
     if (value := simple_value(number)) is not None:
         return _quantity(value, number, unit)
     if ratio := re.fullmatch(r"[\d.]+(?: ?: ?[\d.]+)+", number):
@@ -90,7 +96,11 @@ def _read(text: str, depth: int) -> Meaning:
 def _is_text(text: str) -> bool:
     """The parser would take words for products of letters, drop the base of 52_8, and subtract a date."""
     has_no_operator = re.fullmatch(r"(?:[A-Za-z' ]|(?<=[a-z]{2})-)*|[A-Z][A-Z\d]+|\(\w\)|\d{4}-\d\d-\d\d", text)
-    return bool(has_no_operator or re.search(r"\d\)?_|\d \d|\\dots|\.\.\.", text) or _WORDS.search(re.sub(r"\\\w+\{\w+\}", "", text)))
+    return bool(
+        has_no_operator
+        or re.search(r"\d\)?_|\d \d|\\dots|\.\.\.", text)
+        or _WORDS.search(re.sub(r"\\\w+\{\w+\}", "", text))
+    )
 
 
 def _quantity(value: Decimal, text: str, unit: str) -> Meaning:
@@ -121,7 +131,11 @@ def _compound(text: str, depth: int) -> Meaning | None:
             key = f"{bracketed[1]}{','.join(each.key for each in read)}{bracketed[3]}"
             return Meaning(key, gave_up=any(each.gave_up for each in read))
     *lefts, right = split_outside_brackets(text, _EQUALS)
-    if lefts and right and (_NAME.fullmatch(lefts[0]) or not re.search(r"(?<![\\a-z])[a-z]", lefts[0]) or "(" in right[:1]):
+    if (
+        lefts
+        and right
+        and (_NAME.fullmatch(lefts[0]) or not re.search(r"(?<![\\a-z])[a-z]", lefts[0]) or "(" in right[:1])
+    ):
         return _named(lefts[0], right, depth)
     *exact, about = split_outside_brackets(text, _ABOUT)
     if exact and _NAME.fullmatch(exact[0]) and exact[0] != r"\pi":

@@ -13,7 +13,8 @@ _MARK = re.compile(
     r"(?i:answer(?:\(s\))?|(?:correct|right|best|closest|final|likely|appropriate) (?:option|choice)(?: letter)?)"
     r"(?:[*_\"']*(?P<colon> ?[:：=]|(?=[ \t]*\n))|(?: (?:to|for|of|from|among|here|that|based|in)\b[^\n.]{0,200}?)?"
     r"[*_]*,? (?:is|are|would be|should be|must be|will be)\b(?: therefore| thus| indeed)?[*_]* ?:?)|"
-    r"答案(?:应该|应)?[是为选]?\**[:：]?|正确的?选项[是为][:：]?|(?:故|应|所以|因此)选择?[:：]?|\n#### (?=[-$\d][\d,.]*\s*$)|"
+    r"答案(?:应该|应)?[是为选]?\**[:：]?|正确的?选项[是为][:：]?|(?:故|应|所以|因此)选择?[:：]?|"
+    r"\n#### (?=[-$\d][\d,.]*\s*$)|"
     r"(?=(?i:option|choice) \(?[A-Z]\)?\** is (?:the )?(?:correct|right|best)\b)"
 )
 _HINT = re.compile(r"box|answer|option|choice|答案|选|####", re.IGNORECASE)
@@ -39,8 +40,9 @@ def marked_answer(reply: str, options: Options) -> tuple[bool, str | None]:
     if not first:
         return False, None
     # A model that is not stopped goes on to make up the next question.
-    if (runaway := _NEW_QUESTION.search(reply, first.end())) and (found := marked_answer(reply[: runaway.start()], options))[1]:
-        return found
+    runaway = _NEW_QUESTION.search(reply, first.end())
+    if runaway and (before := marked_answer(reply[: runaway.start()], options)[1]):
+        return True, before
     marks = list(deque(_MARK.finditer(reply, first.start()), _MOST_MARKS))
     unsure = None
     while marks:
@@ -72,7 +74,9 @@ def _boxes(mark: re.Match[str], earlier: list[re.Match[str]], options: Options) 
     while contents[0] and earlier and earlier[-1]["box"]:
         content, end = _boxed(earlier[-1])
         between = mark.string[end : mark.start()]
-        if not (content and len(between) < 30 and re.search("[,a-z和或]", between) and _BETWEEN_BOXES.fullmatch(between)):
+        if not (
+            content and len(between) < 30 and re.search("[,a-z和或]", between) and _BETWEEN_BOXES.fullmatch(between)
+        ):
             break
         contents.insert(0, content)
         mark = earlier.pop()
@@ -90,10 +94,13 @@ def _tagged(rest: str, options: Options) -> _Found | None:
 
 
 def _stated(rest: str, options: Options, remaining: int) -> _Found | None:
-    rest = _END_TAG.split(rest, maxsplit=1)[0].lstrip("*_:}\"' \t\r\n" if "\n" in rest[:4] else "*_:}\" \t")
+    rest = _END_TAG.split(rest, maxsplit=1)[0].lstrip("*_:}\"' \t\r\n" if "\n" in rest[:4] else '*_:}" \t')
     displayed = _DISPLAYED.match(rest)
+    if displayed and _MARK.search(displayed[0]):
+        return None
     line = displayed[0] if displayed else rest.partition("\n")[0].strip()
     is_last = remaining < MAX_ANSWER_CHARS and not rest[len(line) :].strip()
+    line = line.removesuffix("\\]").strip() if not displayed else line
     line = line.removesuffix("}") if line.count("}") > line.count("{") else line
     if (named := lettered(plain(line))) and (options or named[0] < "K"):
         return _Found(line.replace("**", "") if options else _with_value(*named))

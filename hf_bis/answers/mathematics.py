@@ -10,6 +10,7 @@ import logging
 import os
 import random
 import sys
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -24,9 +25,9 @@ _MAX_BYTES = 1 << 30
 
 def formula_key(latex: str) -> str | None:
     """A number's `number_key`, the brackets and ends of an inequality's ranges, or other text. None if unreadable."""
-    usual = LatexExtractionConfig()
     # Units are gone already, and math-verify's list of them would take variables such as t and h too.
-    config = LatexExtractionConfig(normalization_config=type(usual.normalization_config)(**vars(usual.normalization_config) | {"units": False}))
+    config = LatexExtractionConfig()
+    config = replace(config, normalization_config=replace(config.normalization_config, units=False))
     parsed = parse(f"\\boxed{{{latex}}}", [config], "no_fallback", "first_match", parsing_timeout=None)
     return _key(parsed[0]) if parsed else None
 
@@ -72,12 +73,12 @@ def _at(expression: Any, sign: int) -> Any:
     for power in sympy.postorder_traversal(expression):
         if power.is_Pow and power.exp.is_number and abs(power.exp.evalf()) > _MAX_EXPONENT:
             raise OverflowError
-    return _exact(expression).doit().subs(point).evalf(DIGITS)
+    return _exact(expression).doit().evalf(DIGITS, subs=point)
 
 
 def _written(value: Any) -> str:
     # A part that cancelled out is left as noise, with no digit that counts.
-    real, imaginary = (number_key(Decimal(str(part * part.is_comparable.__int__()))) for part in value.as_real_imag())
+    real, imaginary = (number_key(Decimal(str(part if part.is_comparable else 0))) for part in value.as_real_imag())
     return real if imaginary == "0" else f"{real}+{imaginary}i"
 
 
@@ -98,7 +99,7 @@ def main(seconds: float) -> None:
                 reply = {"key": formula_key(json.loads(line))}
             except (OverflowError, MemoryError, RecursionError):
                 reply = {}
-            except Exception:  # noqa: BLE001 - sympy refuses what it cannot evaluate in many ways.
+            except Exception:
                 reply = {"key": None}
             faulthandler.cancel_dump_traceback_later()
             print(json.dumps(reply), flush=True)

@@ -3,6 +3,8 @@
 import re
 from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal, localcontext
 
+from hf_bis.answers.notation import split_outside_brackets
+
 # Values are computed with more digits than their keys keep, so that equal values round alike.
 DIGITS = 60
 _WORKING, _KEPT = (Context(digits, Emin=MIN_EMIN, Emax=MAX_EMAX, traps=[]) for digits in (DIGITS, DIGITS - 10))
@@ -10,9 +12,12 @@ _PI = Decimal("3.14159265358979323846264338327950288419716939937510582097494459"
 
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 _FACTOR = re.compile(rf" ?(?:(?<![\d.] ){_DECIMAL}|\\pi|\\sqrt ?\{{ ?({_DECIMAL}) ?\}}) ?")
-_SCIENTIFIC = re.compile(rf"({_DECIMAL})(?:[eE]([-+]?\d{{1,4}})| ?(?:\\times|\\cdot|x|\*) ?10\^\{{?([-+]?\d{{1,4}})\}}?)")
+_SCIENTIFIC = re.compile(
+    rf"({_DECIMAL})(?:[eE]([-+]?\d{{1,4}})| ?(?:\\times|\\cdot|x|\*) ?10\^\{{?([-+]?\d{{1,4}})\}}?)"
+)
 _FRACTION = re.compile(r"(\d+ ?)?\\frac ?(?:\{((?:[^{}]|\{[^{}]*\})*)\}|(\d)) ?(?:\{([^{}]*)\}|(\d))")
 _SLASHED = re.compile(rf"(\d+ (?=\d))?([^/]+)/ ?({_DECIMAL})")
+_BEFORE_SIGN = re.compile(r"(?<=[\d}i ])(?=[-+])")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?")
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 NUMBER_WORDS = f"{_SMALL} seventeen eighteen nineteen twenty".split()
@@ -75,12 +80,21 @@ def without_unit(text: str) -> tuple[str, str]:
 
 
 def simple_value(text: str) -> Decimal | None:
-    """The value of a decimal, or of a product or fraction of decimals, roots and pi. None for anything else."""
+    """The value of a decimal, or of sums, products and fractions of decimals, roots and pi. None for anything else."""
     if text.casefold() in NUMBER_WORDS:
         return Decimal(NUMBER_WORDS.index(text.casefold()))
     with localcontext(_WORKING):
-        value = _unsigned(text[text.startswith(("+", "-")) :].strip())
-        return (-value if text.startswith("-") else value) if value.is_finite() else None
+        value = _sum(text)
+        return value if value.is_finite() else None
+
+
+def _sum(text: str) -> Decimal:
+    # Between plain numbers, a dash more often makes a range or a date.
+    parts = split_outside_brackets(text, _BEFORE_SIGN) if re.search("sqrt|pi", text) else [text]
+    terms = [_unsigned(each[each.startswith(("+", "-")) :].strip()) * (-1 if each[:1] == "-" else 1) for each in parts]
+    total = sum(terms, Decimal(0))
+    # Terms that cancel leave too few digits.
+    return Decimal("NaN") if abs(total) < scaled(max(map(abs, terms)), -5) else total
 
 
 def _unsigned(text: str) -> Decimal:
@@ -94,9 +108,11 @@ def _unsigned(text: str) -> Decimal:
         whole, top, bottom, rest = *match.groups(), ""
     else:
         return _product(text)
+    if "/" in f"{top}{bottom}" or (match.re is _SLASHED and _BEFORE_SIGN.search(top)):
+        return Decimal("NaN")
     if whole and (rest or not f"{top}{bottom}".isdecimal()):
         return Decimal("NaN")
-    return (Decimal(whole or 0) + _product(top or "") / _product(bottom or "")) * (_product(rest) if rest else 1)
+    return (Decimal(whole or 0) + _sum(top or "") / _sum(bottom or "")) * (_product(rest) if rest else 1)
 
 
 def _product(text: str) -> Decimal:

@@ -14,8 +14,11 @@ _COURTESY = re.compile(
 _REFUSAL = re.compile(
     r"(?i)\b(?:cannot|can't|can not|unable to|(?:not |im)possible to|not able to) (?:be )?(?:\w+ly )?"
     r"(?:determin|answer|see|view|help|provide|tell|say|calculat|find|solv|identif|interpret|process|give)|"
-    r"\b(?:not|n't|no|insufficient|without|more) (?:\w+ ){0,3}(?:information|context|details)\b|\bsorry\b|\bas an AI\b|无法"
+    r"\b(?:not|n't|no|insufficient|without|more) (?:\w+ ){0,3}(?:information|context|details)\b|"
+    r"\bsorry\b|\bas an AI\b|\bthe question (?:is|seems|appears|does)\b|无法"
 )
+_CLAIM = re.compile(r"\b(?:is|are|was|were|has|have|had|do|does|did|will|would|can)(n't| not| no| never|not)?\b")
+_UNDECIDED = re.compile(r"(?i)\b(?:I|we|you|let|to (?:determine|answer|find)|if|whether|may|might|first|step)\b")
 _DANGLING = re.compile(
     r"(?:[-+*/=,:;(\[{^\\，：]|\\(?:times|cdot|frac|sqrt)|\b(?:an?|the|and|or|but|so|then|thus|therefore|of|to|for|with|by|"
     r"at|on|from|than|that|which|is|are|was|be|has|have|we|it|if|as|get|gives|equals|because|since))$"
@@ -33,9 +36,15 @@ _LINK = re.compile(
     rf"[*:\s]*{_HEDGE}[*\s]*"
 )
 _BOLD = re.compile(r"\*\*([^*\n]{1,80})\*\*(?!:)")
-_MENTIONED_LETTER = re.compile(r"\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b|\*\*([A-Z])[.*]|(?:\bis |选项?|[是为])([A-Z])\W*$")
+_MENTIONED_LETTER = re.compile(
+    r"\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b|\*\*([A-Z])[.*]|(?:\bis |选项?|[是为])([A-Z])\W*$"
+)
+_ASIDE = re.compile(r", which is [^\d$]*$")
+_FILLER = re.compile(r"\b(?:the|it|they|will|would|may|most|likely|probably|also) ")
 _NUMBER_WORD = re.compile(rf"(?:{'|'.join(NUMBER_WORDS)})\b(?! of|-)|no (?=\w)")
-_YES_OR_NO = re.compile(r"(?i)\W*(?:(?:so|thus|therefore|hence|based on [^,]*), )?\**(yes|no|true|false)\**(?:[,.!:;]|$| -)")
+_YES_OR_NO = re.compile(
+    r"(?i)\W*(?:(?:so|thus|therefore|hence|based on [^,]*), )?\**(yes|no|true|false)\**(?:[,.!:;]|$| -)"
+)
 
 
 def first_sentence(text: str) -> str:
@@ -45,14 +54,22 @@ def first_sentence(text: str) -> str:
 
 def is_value(text: str) -> bool:
     """Whether it is a number, a quantity or a formula, with no words around it."""
-    bare = re.sub(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|\b(?:and|or|sin|cos|tan|log)\b", "#", without_unit(plain(text))[0])
-    return bool(re.search(r"[\d#=+<>^]|\w ?- ?\w\b", bare)) and not re.search(r"[a-zA-Z][a-z]{2}|\b(?:is|of|in|to|as|so)\b|[\u4e00-\u9fff]", bare)
+    bare = re.sub(
+        r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|\b(?:and|or|sin|cos|tan|log)\b", "#", without_unit(plain(text))[0]
+    )
+    return bool(re.search(r"[\d#=+<>^]|\w ?- ?\w\b", bare)) and not re.search(
+        r"[a-zA-Z][a-z]{2}|\b(?:is|of|in|to|as|so)\b|[\u4e00-\u9fff]", bare
+    )
 
 
 def is_cut_off(text: str, *, unpunctuated: bool = True) -> bool:
     """Whether a text stops in a formula, or on a word or sign that needs more. With `unpunctuated`, in any clause."""
     text = text.rstrip("* ")
-    if text.count("{") > text.count("}") or text.count(r"\(") > text.count(r"\)") or text.count(r"\[") > text.count(r"\]"):
+    if (
+        text.count("{") > text.count("}")
+        or text.count(r"\(") > text.count(r"\)")
+        or text.count(r"\[") > text.count(r"\]")
+    ):
         return True
     if _DANGLING.search(text[-12:]) and len(text) > 2:
         return True
@@ -85,21 +102,40 @@ def unmarked_answer(reply: str, options: Options) -> str | None:
         return agreed[1]
     if is_cut_off(lines[-1]) and not _COURTESY.match(lines[-1]):
         return None
-    if lines[-1] in (r"\]", "$$") and (displayed := re.findall(r"(?s)(?:\\\[|\$\$)(.*?)(?:\\\]|\$\$)", "\n".join(lines[-12:]))):
+    if lines[-1] in (r"\]", "$$") and (
+        displayed := re.findall(r"(?s)(?:\\\[|\$\$)(.*?)(?:\\\]|\$\$)", "\n".join(lines[-12:]))
+    ):
         lines = [f"$${' '.join(displayed[-1].split())}$$"]
     sentences = [each for line in lines[-6:] for each in _SENTENCE_END.split(line) if not _COURTESY.match(each)]
     if not sentences or _REFUSAL.search(sentences[-1]):
         return None
+    if {each.casefold() for each in options} in ({"yes", "no"}, {"true", "false"}):
+        return _verdict(sentences, is_one_line=len(lines) == 1)
     last = sentences[-1].strip()[-MAX_ANSWER_CHARS:]
-    if len(lines) == len(sentences) == 1 and (is_value(last) or (len(last.split()) < 4 and not _LINK.search(last) and not _VALUE.search(last))):
+    if len(lines) == len(sentences) == 1 and (
+        is_value(last) or (len(last.split()) < 4 and not _LINK.search(last) and not _VALUE.search(last))
+    ):
         return _result_of(last)
-    return answer_in_sentence(last, options) or (answer_in_sentence(first_sentence(opening), options) if _BOLD.search(opening) else None)
+    # One paragraph about options in words, or a reply that opens in bold, answers first and then explains.
+    first = first_sentence(opening)
+    if (
+        len(lines) == 1
+        and not _UNDECIDED.search(first.split(", ")[-1])
+        and (letter := _option_in_words(first, options))
+    ):
+        return (
+            letter
+            if not re.match(r"(?:So|Thus|Therefore|Hence|However|But)\b", last)
+            else answer_in_sentence(last, options)
+        )
+    return answer_in_sentence(last, options) or (answer_in_sentence(first, options) if _BOLD.search(opening) else None)
 
 
 def answer_in_sentence(sentence: str, options: Options) -> str | None:
     """The option that a sentence names, or the value or the words that it says something is."""
     if agreed := _YES_OR_NO.match(sentence):
         return agreed[1]
+    sentence = _ASIDE.sub("", sentence)
     letters = {"".join(each) for each in _MENTIONED_LETTER.findall(sentence)} & {*LETTERS[: len(options) or 8]}
     if len(letters) == 1 and not re.search(r"\w\([A-Z]\)|\b(?:not|incorrect|wrong)\b", sentence):
         return letters.pop()
@@ -129,6 +165,23 @@ def answer_in_sentence(sentence: str, options: Options) -> str | None:
     return _result_of(numbers[-1]) if numbers and not re.search(r"\bnot\b|n't|^\W*Step \d", sentence) else None
 
 
+def _verdict(sentences: list[str], *, is_one_line: bool) -> str | None:
+    """Yes or no. A short reply may say neither, and repeat the question as a claim or its denial."""
+    if said := _YES_OR_NO.match(sentences[-1]) or re.search(
+        r"(?i)\b(?:is|be):? \W*(yes|no|true|false)\W*$", sentences[-1]
+    ):
+        return said[1]
+    if letter := re.search(r"\(([AB])\)|\b[Oo]ption ([AB])\b", sentences[-1]):
+        return letter[1] or letter[2]
+    claim = (
+        is_one_line
+        and not _UNDECIDED.search(sentences[0])
+        and not _REFUSAL.search(sentences[0])
+        and _CLAIM.search(sentences[0])
+    )
+    return None if not claim else "no" if claim[1] else "yes"
+
+
 def _result_of(value: str) -> str:
     value = value.replace("**", "").strip()
     return value.removesuffix(")") if value.count(")") > value.count("(") + value.count("[") else value
@@ -136,8 +189,8 @@ def _result_of(value: str) -> str:
 
 def _option_in_words(sentence: str, options: Options) -> str | None:
     """The one option whose words a sentence holds. A longer one hides those that are part of it."""
-    said, found = plain(sentence).casefold(), []
-    worded = [(plain(each).casefold(), letter) for each, letter in zip(options, LETTERS, strict=False)]
+    said, found = _FILLER.sub("", plain(sentence).casefold()), []
+    worded = [(_FILLER.sub("", plain(each).casefold()), letter) for each, letter in zip(options, LETTERS, strict=False)]
     for words, letter in sorted(worded, key=lambda each: -len(each[0])):
         if words in said and words not in ("yes", "no") and re.search(r"[^\W\d]{3}", words) and not is_value(words):
             said, count = re.subn(rf"(?<!not )(?<![a-z]){re.escape(words)}[sd]?(?![a-z])", "\0", said)

@@ -15,7 +15,8 @@ BLANK_LINE = "\n\n"
 
 _BLANK_LINE = re.compile(r"\n\s*\n")
 _NAMED_STEP = re.compile(
-    r"(?:^[ \t]*(?:[#>*_-]+ ?){0,3}|(?<=[^\w,] )\**|(?<=\d )|(?<=[.。]))(?:Step|STEP|步骤) ?(\d+)\**[:：.)]", re.MULTILINE
+    r"(?:^[ \t]*(?:[#>*_-]+ ?){0,3}|(?<=[^\w,] )\**|(?<=\d )|(?<=[.。]))(?:Step|STEP|步骤) ?(\d+)\**[:：.)]",
+    re.MULTILINE,
 )
 _NUMBERED_LINE = re.compile(r"^ ?(?:#+ |\*\*)?\(?(\d+)(?:[.)]\**[ \t]|[、）])", re.MULTILINE)
 _BLOCK_START = re.compile(r"```|\$\$|(?<!\\)\\[\[(]|\\begin\{[A-Za-z*]{1,20}\}")
@@ -89,7 +90,8 @@ def _split(text: str) -> list[str]:
 
 def _masked(text: str) -> str:
     """The text with each formula and code block struck out. One that is never closed is ordinary text."""
-    parts, done, position, unclosed = [], 0, 0, set()
+    parts, done, position = [], 0, 0
+    unclosed: set[str] = set()
     while start := _BLOCK_START.search(text, position):
         opening, position = start[0], start.end()
         closing = {r"\[": r"\]", r"\(": r"\)"}.get(opening) or opening.replace("begin", "end")
@@ -108,7 +110,7 @@ def _masked(text: str) -> str:
 
 
 def _counting(pattern: re.Pattern[str], text: str) -> list[int]:
-    """Where the markers start that count upward, if there are two. Others refer back, or number a list inside a step."""
+    """Where the markers start that count upward, if there are two. Others refer back, or number an inner list."""
     cuts, last = [], None
     for match in pattern.finditer(text):
         if len(match[1]) < 6 and (last is None or int(match[1]) == last + 1):

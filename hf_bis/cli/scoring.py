@@ -51,12 +51,24 @@ def make_job(command: str, options: dict[str, Any], protocol: Any = "standard") 
     separator = options["splitter"] or (options["separator"] and options["separator"].replace(r"\n", "\n"))
     reading = ReadOptions(**given(options, *READING, "on_invalid"), purpose="evaluation")
     reader = ProblemReader(reading, separator, options["keep_reasoning"], for_reranking=command == "rerank")
-    model, loading = None, given(options | {"revision": options["model_revision"]}, "revision", "dtype", "device_map", "max_length")
+    model, loading = (
+        None,
+        given(options | {"revision": options["model_revision"]}, "revision", "dtype", "device_map", "max_length"),
+    )
     if names:
         from hf_bis.modeling.stored import StoredModel
 
         model = StoredModel(names[0], **loading)
-    return Job(model, data, reader, options["output"], protocol, given(options, "on_overflow", "token_budget"), loading, command)
+    return Job(
+        model,
+        data,
+        reader,
+        options["output"],
+        protocol,
+        given(options, "on_overflow", "token_budget"),
+        loading,
+        command,
+    )
 
 
 def share_scoring(job: "Job") -> None:

@@ -80,7 +80,9 @@ class ProblemReader:
             return rollouts_as_problems(_placed_rows(Corpus(found, self.options)))
         read = [self._parsed(_records(file), file.source) for file in files]
         given = self._given_roots(problem for own in read for problem, _ in own)
-        rooted = (each for file, own in zip(files, read, strict=True) for each in _rooted(own, given or default_roots(file)))
+        rooted = (
+            each for file, own in zip(files, read, strict=True) for each in _rooted(own, given or default_roots(file))
+        )
         return _grouped(rooted, files[0].name)
 
     def from_records(self, records: Iterable[Placed]) -> list[Problem]:
@@ -110,7 +112,7 @@ class ProblemReader:
 
     def _parsed(self, records: Iterable[Placed], source: str) -> list[tuple[Problem, bool]]:
         read: list[tuple[Problem, bool]] = []
-        skipped = []
+        skipped: list[str] = []
         for place, record in records:
             try:
                 for each in unpacked(parse_record(record)):
@@ -147,7 +149,8 @@ def _records(file: DataFile) -> Iterator[Placed]:
 
 def _placed_rows(corpus: Corpus) -> Iterator[dict[str, Any]]:
     for each in corpus.files:
-        rows = (row for table, _ in each.read(report := FileReport()) for row in table.to_pylist())
+        report = FileReport()
+        rows = (row for table, _ in each.read(report) for row in table.to_pylist())
         yield from (row | {"place": f"{each.file.name}, record {number}"} for number, row in enumerate(rows, 1))
         if report.skipped:
             warnings.warn(skipped_warning(len(report.skipped), report.first_skipped), stacklevel=2)

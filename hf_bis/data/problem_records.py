@@ -64,7 +64,9 @@ def parse_question(record: Record, columns: ColumnMap | None = None) -> Problem:
         images = image_entries(named) if cells.names["images"] else []
     if not images and cells.names["images"]:
         check_text_only(record, {name for each in cells.names.values() for name in each})
-    known = {name: "" if (value := cells.get(name)) is None else as_text(value) for name in ("id", "source", "answer")}
+    known: dict[str, Any] = {
+        name: "" if (value := cells.get(name)) is None else as_text(value) for name in ("id", "source", "answer")
+    }
     lettered = [record[letter] for letter in ascii_uppercase if letter in cells.present]
     choices = cells.get("choices") or (lettered if {"A", "B"} <= {*cells.present} else None)
     if not isinstance(choices, str | list | dict | None):
@@ -78,7 +80,11 @@ def parse_problem(record: Record, columns: ColumnMap | None) -> tuple[Problem, b
     cells = _Cells(record, columns)
     layout, found = _layout_of(record, cells.present, columns)
     solutions: Solutions = layout.parse(*map(cells.typed, found, layout.columns.values()))
-    if "candidates" in (columns or {}) and "step" in found[0] and all(isinstance(each, str) for each in record[found[0]]):
+    if (
+        "candidates" in (columns or {})
+        and "step" in found[0]
+        and all(isinstance(each, str) for each in record[found[0]])
+    ):
         raise ValueError(f"{found[0]!r} seems to hold the steps of one solution. Pass --column steps={found[0]}.")
 
     def each(name: str, kind: Any) -> Any:

@@ -85,7 +85,7 @@ class Problem:
         return self.place or (f"Problem {self.id}" if self.id else f"The question {self.question[:40]!r}")
 
     def checked(self) -> "Problem":
-        """The problem with `correct` as flags and its labels as numbers, if all that it says about its candidates fits them.
+        """The problem with `correct` as flags and its labels as numbers, if they fit its candidates.
 
         Raises:
             ValueError: With the cause, for the caller to add the place.
@@ -105,8 +105,8 @@ class Problem:
             msgspec.json.encode([self.question, self.steps])
         except UnicodeEncodeError:
             raise ValueError("the text holds half of a surrogate pair, which is not Unicode.") from None
-        labels = self.step_labels and [list(map(signed, each)) for each in self.step_labels]
-        return replace(self, correct=self.correct and list(map(bool, self.correct)), step_labels=labels)
+        numbers = self.step_labels and [list(map(signed, each)) for each in self.step_labels]
+        return replace(self, correct=self.correct and list(map(bool, self.correct)), step_labels=numbers)
 
     @contextmanager
     def named_errors(self) -> Iterator[None]:

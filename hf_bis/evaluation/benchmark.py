@@ -89,7 +89,9 @@ class Intervals:
     def table(self, *header: str) -> str:
         """Each figure under its full name."""
         named = [(TITLES[name], str(estimate)) for name, estimate in self.metrics.items()]
-        return format_table([header, *named, *((f"macro-F1 on {name}", str(each)) for name, each in self.per_source.items())])
+        return format_table(
+            [header, *named, *((f"macro-F1 on {name}", str(each)) for name, each in self.per_source.items())]
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,18 +122,26 @@ class Evaluation(StepMetrics):
         ]
 
     def __repr__(self) -> str:
-        lead = ["", self.difference.table("minus the other run", "points [95% paired interval]")] if self.difference else []
+        lead = (
+            ["", self.difference.table("minus the other run", "points [95% paired interval]")]
+            if self.difference
+            else []
+        )
         return "\n".join([self.intervals.table("metric", "% [95% interval]"), "", *self.notes(), *lead])
 
     def _json_value(self) -> object:
-        return {name: value for name, value in vars(self).items() if name != "intervals" and value is not None} | vars(self.intervals)
+        return {name: value for name, value in vars(self).items() if name != "intervals" and value is not None} | vars(
+            self.intervals
+        )
 
 
 def measure(judged: Judged, protocol: str = "standard", other: Judged | None = None) -> Evaluation:
     """A model's figures and, with `other`, their lead over another's on the same resamples."""
     resamples = tqdm(bootstrap_weights(judged.questions, judged.seed), "Resampling", RESAMPLES, leave=False, delay=2)
     # Shape (1 + resamples, models, figures). The first row is of the questions as they are.
-    figures = np.array([[each.figures(weights) for each in (judged, other) if each] for weights in chain([None], resamples)])
+    figures = np.array(
+        [[each.figures(weights) for each in (judged, other) if each] for weights in chain([None], resamples)]
+    )
 
     def intervals(rows: np.ndarray) -> Intervals:
         estimates = [percentile_estimate(column[0], column[1:]) for column in rows.T]

@@ -86,14 +86,17 @@ def choose(problems: Sequence[Problem], rule: Rule, grader: Grader | None, key: 
         best, in_order = ranking[0].index, [each.score for each in sorted(ranking, key=lambda each: each.index)]
         majority, weighted = (ballot.result(weighted=each).index for each in (False, True))
         is_correct = correct[best] if correct else None
-        choices.append(Choice(problem.id, best, ballot.answers[best], is_correct, majority, weighted, in_order, scores, correct))
+        choices.append(
+            Choice(problem.id, best, ballot.answers[best], is_correct, majority, weighted, in_order, scores, correct)
+        )
         without_answer, gave_up = without_answer + ballot.answers.count(None), gave_up + ballot.gave_up + hard_gold
         if correct:
             outcomes.append(Outcome([each.index for each in ranking], correct, ballot))
             hits = [correct[best], correct[weighted], correct[majority], sum(correct) / len(correct), any(correct)]
             sources.setdefault(problem.source, []).append(hits)
     per_source = {
-        name: {"problems": len(rows)} | {method: sum(hits) / len(rows) for method, *hits in zip(METHODS, *rows, strict=True)}
+        name: {"problems": len(rows)}
+        | {method: sum(hits) / len(rows) for method, *hits in zip(METHODS, *rows, strict=True)}
         for name, rows in sorted(sources.items())
     }
     curves = accuracy_curves(outcomes, seed) if outcomes else None

@@ -86,7 +86,12 @@ def _from_pixels(pixels: Any) -> Image.Image:
     # Where both ends could be the channels, torch has them first and NumPy last.
     if values.ndim == 3 and len(values) in (1, 3, 4) and (is_tensor or values.shape[2] not in (1, 3, 4)):
         values = values.transpose(1, 2, 0)
-    if not values.size or values.dtype.kind not in "buif" or values.ndim < 2 or values.shape[2:] not in ((), (1,), (3,), (4,)):
+    if (
+        not values.size
+        or values.dtype.kind not in "buif"
+        or values.ndim < 2
+        or values.shape[2:] not in ((), (1,), (3,), (4,))
+    ):
         raise InputError(f"An image's pixels have a height, a width and 1, 3 or 4 channels; got shape {values.shape}.")
     if values.dtype != np.uint8:
         white = 65535 if values.dtype == np.uint16 else 1 if values.dtype.kind in "bf" and values.max() <= 1.01 else 255

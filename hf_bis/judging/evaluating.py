@@ -53,7 +53,9 @@ def evaluate(
         seed: The seed of the resamples.
         **score_options: Arguments of the scorer's `score`, such as `on_overflow` and `token_budget`.
     """
-    reading = ReadOptions(config_name, split, revision, token, False, images, columns, on_invalid=on_invalid, purpose="evaluation")
+    reading = ReadOptions(
+        config_name, split, revision, token, False, images, columns, on_invalid=on_invalid, purpose="evaluation"
+    )
     job = Job(scorer, data, ProblemReader(reading, separator, keep_reasoning), output, protocol, score_options)
     return Evaluator(job, threshold, tune_on, compare, report, seed).run()
 
@@ -88,7 +90,7 @@ class Evaluator:
         if other:
             check_comparable(scored.problems, other.problems)
         judged = self._judged(scored)
-        evaluation = measure(judged, scored.record.get("protocol", "standard"), other and self._judged(other))
+        evaluation = measure(judged, scored.record.get("protocol", "standard"), self._judged(other) if other else None)
         if self.job.folder:
             write_json(self.job.folder / "metrics.json", evaluation.to_dict())
         if self.report:
@@ -99,6 +101,8 @@ class Evaluator:
 
     def _judged(self, scored: Scored) -> Judged:
         saved = "the model's saved threshold" if "threshold" in scored.record else "the default"
-        value, origin = (scored.record.get("threshold", 0.5), saved) if self.threshold is None else (self.threshold, "given")
+        value, origin = (
+            (scored.record.get("threshold", 0.5), saved) if self.threshold is None else (self.threshold, "given")
+        )
         on_test = self.job.protocol == "authors" and self.threshold is None
         return Judged(scored.problems, ThresholdChoice(value, origin, self.tune_on, on_test, self.seed))

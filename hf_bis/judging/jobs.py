@@ -22,7 +22,6 @@ from hf_bis.data.sources.overwriting import refuse_overwriting
 from hf_bis.errors import InputError, check_choice
 from hf_bis.images.pictures import load_image, paste_into_grid
 from hf_bis.io.atomic import StrPath, output_path
-from hf_bis.io.run_folder import RunFolder
 from hf_bis.judging.pictures import PICTURES_FILE, Seen, as_scored, input_digest, pictures_of, saved_pictures
 from hf_bis.judging.runs import Run, finished_run, run_folder, saved_scores
 from hf_bis.judging.scorers import Scores, checked_scores, name_of, scores_of, threshold_of
@@ -117,7 +116,9 @@ class Job:
         scores = self.score_share(0, 1)
         problems = [replace(problem, step_scores=scores[index]) for index, problem in enumerate(self.problems)]
         if self._run:
-            self._run.finish(problems, {PICTURES_FILE: msgspec.json.encode(self._pictures)} if any(self._pictures) else {})
+            self._run.finish(
+                problems, {PICTURES_FILE: msgspec.json.encode(self._pictures)} if any(self._pictures) else {}
+            )
         return Scored(problems, self._facts | {"protocol": self.protocol})
 
     def _read(self, data: Any) -> list[Problem]:
@@ -133,7 +134,10 @@ class Job:
             self._inputs = [file.location for each in found for file in each.files]
             problems = reader.from_files(found)
             if self.scorer is not None and (pictures := self._saved_pictures):
-                return [replace(each, images=list(map(as_scored, each.images, own))) for each, own in zip(problems, pictures, strict=True)]
+                return [
+                    replace(each, images=list(map(as_scored, each.images, own)))
+                    for each, own in zip(problems, pictures, strict=True)
+                ]
             return problems
         if not all(isinstance(each, Problem) for each in data):
             return reader.from_records((f"Row {number}", each) for number, each in enumerate(data))
@@ -149,7 +153,11 @@ class Job:
 
     def _check_saved_scores(self) -> None:
         if lacking := next((each for each in self.problems if not each.has_probabilities), None):
-            cause = "no saved step scores" if lacking.step_scores is None else "saved scores that are not a list of probabilities between 0 and 1 for each candidate"
+            cause = (
+                "no saved step scores"
+                if lacking.step_scores is None
+                else "saved scores that are not a list of probabilities between 0 and 1 for each candidate"
+            )
             raise InputError(f"{lacking.name} has {cause}. Give a model before the data.")
         own = self._earlier.path if self._earlier else None
         if self._folder is None:
@@ -176,7 +184,7 @@ class Job:
         options = {name: self.loading.get(name) for name in ("dtype", "max_length")}
         options["on_overflow"] = self.score_options.get("on_overflow", "error")
         identity = {"input": input_digest(self.problems, self._pictures), "protocol": self.protocol, **options}
-        folder: RunFolder | None = self._folder and run_folder(self._folder)
+        folder = run_folder(self._folder) if self._folder else None
         recorded = folder.record().get("model", "") if folder and folder.holds(identity) else ""
         identity = {"model": name_of(self.scorer, recorded, lambda: saved_scores(folder), self._score_at)} | identity  # type: ignore[arg-type]
         name = f"{self.default_name}-{xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())[:8]}"

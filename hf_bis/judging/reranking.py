@@ -58,9 +58,13 @@ def rerank(
         seed: The seed of the resamples.
         **score_options: Arguments of the scorer's `score`, such as `on_overflow` and `token_budget`.
     """
-    reading = ReadOptions(config_name, split, revision, token, False, images, columns, on_invalid=on_invalid, purpose="evaluation")
+    reading = ReadOptions(
+        config_name, split, revision, token, False, images, columns, on_invalid=on_invalid, purpose="evaluation"
+    )
     reader = ProblemReader(reading, separator, keep_reasoning, for_reranking=True)
-    return Reranker(Job(scorer, data, reader, output, score_options=score_options), rule, grader, key, report, seed).run()
+    return Reranker(
+        Job(scorer, data, reader, output, score_options=score_options), rule, grader, key, report, seed
+    ).run()
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,9 @@ class Reranker:
         if not all(each is None or callable(each) for each in (self.grader, self.key)):
             raise InputError("grader and key are functions.")
         if self.grader and all(each.answer is None for each in self.job.problems):
-            raise InputError("The grader needs gold answers, and there are none. Name them with --column answer=COLUMN.")
+            raise InputError(
+                "The grader needs gold answers, and there are none. Name them with --column answer=COLUMN."
+            )
         for problem in self.job.problems if not self.grader else ():
             if problem.correct is None and problem.choices is not None and problem.answer is not None:
                 with problem.named_errors():

@@ -101,7 +101,10 @@ def _line(problem: Problem) -> bytes:
     row |= {"images": list(map(image_key, problem.images)), "candidates": problem.steps}
     row |= {"choices": problem.options} if problem.choices is not None else {}
     row |= {name: getattr(problem, name) for name in ("answer", "correct", "step_labels", "step_scores")}
-    return msgspec.json.encode(row, enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)) + b"\n"
+    return (
+        msgspec.json.encode(row, enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+        + b"\n"
+    )
 
 
 def _digest(scores: Sequence[Any]) -> str:

@@ -36,7 +36,9 @@ def checked_scores(problem: Problem, scores: Any) -> Scores:
     try:
         lists = [[float(score) for score in each] for each in scores]
     except (TypeError, ValueError):
-        raise InputError(f"{problem.name}: a scorer gives a list of step scores for each candidate; got {scores!r:.60}.") from None
+        raise InputError(
+            f"{problem.name}: a scorer gives a list of step scores for each candidate; got {scores!r:.60}."
+        ) from None
     if (found := list(map(len, lists))) != (wanted := list(map(len, problem.steps))):
         raise InputError(f"{problem.name}: the candidates have {wanted!r:.60} steps, but got {found!r:.60} scores.")
     if wrong := [score for each in lists for score in each if not (0 <= score <= 1 or math.isnan(score))]:
@@ -57,7 +59,10 @@ def name_of(scorer: Any, recorded: str, done: Callable[[], dict[int, Scores]], s
     if recorded.startswith(_UNNAMED) and (earlier := {at: each for at, each in done().items() if any(each)}):
         count = min(max(len(earlier) // _MOST_PROBES, 1), _MOST_PROBES)
         probes = sorted(earlier)[:: -(len(earlier) // count)][:count]
-        then, now = (np.concatenate([own for each in scores for own in each]) for scores in ([earlier[at] for at in probes], score_at(probes)))
+        then, now = (
+            np.concatenate([own for each in scores for own in each])
+            for scores in ([earlier[at] for at in probes], score_at(probes))
+        )
         if np.allclose(then, now, rtol=0, atol=_TOLERANCE, equal_nan=True):
             return recorded
     return f"{_UNNAMED}{uuid.uuid4().hex}"

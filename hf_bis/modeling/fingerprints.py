@@ -52,7 +52,12 @@ def loaded_fingerprint(backbone: torch.nn.Module, processor: Processor, settings
         (each.r, each.lora_alpha, each.use_rslora, each.alpha_pattern)
         for each in getattr(backbone, "peft_config", {}).values()
     ]
-    shown = (replace(settings, threshold=0, training={}), adapters, processor.chat_template, pictures and pictures.to_dict())
+    shown = (
+        replace(settings, threshold=0, training={}),
+        adapters,
+        processor.chat_template,
+        pictures and pictures.to_dict(),
+    )
     digest = xxhash.xxh3_128(f"{shown}{sorted(tokenizer.get_vocab().items())}".encode())
     for name, weight in backbone.state_dict().items():
         digest.update(name.encode())

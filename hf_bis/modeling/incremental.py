@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from hf_bis.data.problems import Problem
 from hf_bis.answers.steps import Candidate
+from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
 from hf_bis.modeling.engine.inference import OnOverflow, encode_problem
 from hf_bis.modeling.engine.sessions import open_session

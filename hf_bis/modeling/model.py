@@ -12,9 +12,9 @@ from huggingface_hub import CommitInfo
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel
 
+from hf_bis.answers.steps import Candidate
 from hf_bis.data.messages import Messages
 from hf_bis.data.problems import Problem
-from hf_bis.answers.steps import Candidate
 from hf_bis.errors import InputError, check_choice
 from hf_bis.images.inputs import ImageInput
 from hf_bis.io.atomic import StrPath
@@ -198,9 +198,7 @@ class ProcessRewardModel:
                 memory if that is less.
             token_budget: As for `score`.
         """
-        return IncrementalScorer(
-            self, Problem.of(question, [], images), max_memory, token_budget
-        )
+        return IncrementalScorer(self, Problem.of(question, [], images), max_memory, token_budget)
 
     def rank(
         self,

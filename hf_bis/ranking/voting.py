@@ -93,7 +93,9 @@ class Ballot:
         if not self.answers:
             raise InputError("A vote needs at least one candidate.")
         index = int(self.winners(np.arange(len(self.answers))[None], weighted=weighted)[0])
-        return Vote(self.answers[index], index, np.flatnonzero(self.groups == self.groups[index]).tolist(), self.gave_up)
+        return Vote(
+            self.answers[index], index, np.flatnonzero(self.groups == self.groups[index]).tolist(), self.gave_up
+        )
 
 
 def vote(

@@ -28,7 +28,10 @@ def write_evaluation_report(evaluation: Evaluation, judged: Judged, images_of: I
         "evaluation.html",
         path,
         evaluation=evaluation,
-        table=[["source", "macro-F1 [95% interval]", "steps", "wrong steps", "wrong, but passed", "right, but doubted"], *rows],
+        table=[
+            ["source", "macro-F1 [95% interval]", "steps", "wrong steps", "wrong, but passed", "right, but doubted"],
+            *rows,
+        ],
         distributions=[Distribution.of(name, steps.scores[mask], steps.right[mask]) for name, mask in shown.items()],
         passed=_mistakes(judged, -1, images_of),
         doubted=_mistakes(judged, 1, images_of),
@@ -45,7 +48,9 @@ def _mistakes(judged: Judged, label: int, images_of: ImagesOf) -> list[dict[str,
 
     def misjudged(index: int) -> Iterator[tuple[float, int, int, int]]:
         problem = judged.problems[index]
-        for candidate, (scores, labels) in enumerate(zip(problem.step_scores or (), problem.step_labels or (), strict=True)):
+        for candidate, (scores, labels) in enumerate(
+            zip(problem.step_scores or (), problem.step_labels or (), strict=True)
+        ):
             for step, (score, own) in enumerate(zip(scores, labels, strict=True)):
                 if own == label and (score < judged.threshold if label == 1 else score >= judged.threshold):
                     yield label * score, index, candidate, step

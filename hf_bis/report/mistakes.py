@@ -45,7 +45,13 @@ def shown_steps(problem: Problem, candidate: int, marked: int | None = None) -> 
     scores = problem.step_scores[candidate] if problem.step_scores else ()
     labels = problem.step_labels[candidate] if problem.step_labels else ()
     steps = [
-        {"number": at + 1, "text": text or "", "score": None if score is None or math.isnan(score) else score, "label": label, "marked": at == marked}
+        {
+            "number": at + 1,
+            "text": text or "",
+            "score": None if score is None or math.isnan(score) else score,
+            "label": label,
+            "marked": at == marked,
+        }
         for at, (text, score, label) in enumerate(zip_longest(problem.steps[candidate], scores, labels))
     ]
     end = max(_MOST_STEPS, len(steps) if marked is None else marked + 3)

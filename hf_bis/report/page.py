@@ -32,7 +32,9 @@ def write_page(template: str, path: StrPath, **values: Any) -> None:
 
 def thumbnails(images: Sequence[Any]) -> list[dict[str, str | None]]:
     """Of the first few images, each one's file name, and its thumbnail as a data URL if it can be read."""
-    return [{"name": "".join(path_parts(image_name(each))[-1:]), "url": _thumbnail(each)} for each in images[:_MAX_IMAGES]]
+    return [
+        {"name": "".join(path_parts(image_name(each))[-1:]), "url": _thumbnail(each)} for each in images[:_MAX_IMAGES]
+    ]
 
 
 def data_url(content: bytes, kind: str) -> str:

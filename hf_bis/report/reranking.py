@@ -22,7 +22,11 @@ def write_reranking_report(
     """The accuracy curves, the figures by source, the distributions of scores, and where a right candidate lost."""
     choices, curves = reranking.choices, reranking.curves
     scores = [_as_probabilities(each.candidate_scores, reranking.rule) for each in choices]
-    rivals = {index: _best_right(each) for index, each in enumerate(choices) if any(each.correct or ()) and not each.choice_is_correct}
+    rivals = {
+        index: _best_right(each)
+        for index, each in enumerate(choices)
+        if any(each.correct or ()) and not each.choice_is_correct
+    }
     lost = sorted(rivals, key=lambda index: scores[index][rivals[index]] - scores[index].max())
     doubtful = [] if curves else sorted(range(len(choices)), key=lambda index: scores[index].max())
 
@@ -32,7 +36,11 @@ def write_reranking_report(
         return shown_problem(problems[index], index, images_of) | {"candidates": candidates}
 
     def distribution(title: str, source: str | None) -> Distribution:
-        own = [at for at, each in enumerate(choices) if source in (None, problems[at].source) and (each.correct or not curves)]
+        own = [
+            at
+            for at, each in enumerate(choices)
+            if source in (None, problems[at].source) and (each.correct or not curves)
+        ]
         right = [choices[at].correct or [True] * len(scores[at]) for at in own]
         return Distribution.of(title, np.concatenate([scores[at] for at in own]), np.concatenate(right))
 

@@ -23,9 +23,7 @@ def sample_rollouts(selection: Subset) -> dict[str, list[dict[str, Any]]]:
     wanted = np.unique(np.concatenate(list(chosen.values()))).astype(np.int64)
     rows = (row for table in selection.pool.tables(wanted) for row in table.to_pylist())
     by_index = {
-        index: row
-        | {"value": values[index], "kept": kept[index]}
-        | {"pictures": thumbnails(row["images"])}
+        index: row | {"value": values[index], "kept": kept[index]} | {"pictures": thumbnails(row["images"])}
         for index, row in zip(wanted, rows, strict=True)
     }
     return {heading: [by_index[index] for index in indices] for heading, indices in chosen.items()}

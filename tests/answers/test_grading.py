@@ -18,7 +18,9 @@ from hf_bis.answers.numbers import number_key, simple_value
 from tests.samples import read_jsonl
 
 
-@pytest.mark.parametrize("case", read_jsonl(Path(__file__).with_name("small_cases.jsonl")), ids=lambda case: case["kind"])
+@pytest.mark.parametrize(
+    "case", read_jsonl(Path(__file__).with_name("small_cases.jsonl")), ids=lambda case: case["kind"]
+)
 def test_small_cases(case):
     assert is_correct(case["solution"], case["answer"], case["choices"]) is case["correct"]
 
@@ -167,7 +169,9 @@ def test_numbers_that_skip_the_parser_get_its_keys():
         return "".join(part for part in parts if rng.random() < 0.6) or "7"
 
     for _ in range(60):
-        text = rng.choice(["", "-"]) + rng.choice([product(), f"\\frac{{{product()}}}{{{product()}}}", f"{product()}/8"])
+        text = rng.choice(["", "-"]) + rng.choice(
+            [product(), f"\\frac{{{product()}}}{{{product()}}}", f"{product()}/8"]
+        )
         assert calculate(text) == (number_key(simple_value(text)), False), text
 
 
@@ -195,7 +199,12 @@ def test_a_pathological_answer_is_given_up_on_from_any_thread():
     with pytest.warns(UserWarning, match="Gave up on"), ThreadPoolExecutor(4) as pool:
         verdicts = pool.map(lambda text: is_correct(f"\\boxed{{{text}}}", "x + 7"), [*hard, "7 + x"], timeout=120)
         assert list(verdicts) == [False, False, False, True]
-        assert vote([f"\\boxed{{{text}}}" for text in [*hard, hard[1]]]).to_dict() == {"answer": hard[1], "index": 1, "supporters": [1, 3], "gave_up": 4}
+        assert vote([f"\\boxed{{{text}}}" for text in [*hard, hard[1]]]).to_dict() == {
+            "answer": hard[1],
+            "index": 1,
+            "supporters": [1, 3],
+            "gave_up": 4,
+        }
 
 
 def test_an_interruption_does_not_shift_the_replies():
@@ -242,6 +251,10 @@ def test_a_huge_solution_takes_little_memory(piece):
 def test_agreement_with_the_benchmarks_own_verdicts(real_data, name, agreement, missed, invented):
     rows = read_jsonl(real_data / "answers" / f"{name}.jsonl")
     pairs = [(row["correct"], is_correct(row["solution"], row["answer"], row["choices"])) for row in rows]
-    misses, inventions, right = pairs.count((True, False)), pairs.count((False, True)), sum(row["correct"] for row in rows)
+    misses, inventions, right = (
+        pairs.count((True, False)),
+        pairs.count((False, True)),
+        sum(row["correct"] for row in rows),
+    )
     assert misses + inventions <= (1 - agreement) * len(rows)
     assert misses <= missed * right and inventions <= invented * (len(rows) - right)

@@ -60,7 +60,10 @@ def test_a_separator_a_function_and_a_list():
 
 
 def test_no_text_is_lost_and_the_plain_split_at_blank_lines_is_at_hand():
-    rng, words = random.Random(0), ["a", "\n", "\n\n", " ", "$$", "\\[", "\\]", "```", "Step 1:", "Step 2:", "1. ", "2. "]
+    rng, words = (
+        random.Random(0),
+        ["a", "\n", "\n\n", " ", "$$", "\\[", "\\]", "```", "Step 1:", "Step 2:", "1. ", "2. "],
+    )
     for _ in range(2000):
         text = "".join(rng.choices([*words, "<think>", "</think>", "|"], k=rng.randint(0, 14)))
         steps = split_steps(text, keep_reasoning=True)

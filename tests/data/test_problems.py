@@ -46,7 +46,10 @@ def test_every_layout_from_json_parquet_and_a_dataset(name, tmp_path):
 
 def test_rows_are_one_problem_only_if_their_pictures_are_the_same(tmp_path):
     rows = [ASKED | {"image": f"{number % 2}.png", "response": text} for number, text in enumerate(["a", "b", "", "d"])]
-    assert [each.steps for each in load_problems(write_jsonl(tmp_path / "a.jsonl", rows))] == [[["a"], []], [["b"], ["d"]]]
+    assert [each.steps for each in load_problems(write_jsonl(tmp_path / "a.jsonl", rows))] == [
+        [["a"], []],
+        [["b"], ["d"]],
+    ]
 
 
 def test_trls_steps_stay_steps(tmp_path):
@@ -89,7 +92,9 @@ def test_what_would_be_misread_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"'meta\.img' seems to hold images"):
         load_rollouts(write_jsonl(tmp_path / "a.jsonl", [nested]))
     with pytest.raises(InputError, match="steps=parsed_steps"):
-        load_problems(write_jsonl(tmp_path / "b.jsonl", LAYOUTS["steps per row"]), columns={"candidates": "parsed_steps"})
+        load_problems(
+            write_jsonl(tmp_path / "b.jsonl", LAYOUTS["steps per row"]), columns={"candidates": "parsed_steps"}
+        )
     with pytest.raises(InputError, match="not its position"):
         rerank(Scorer(), [ASKED | {"answer": 1, "choices": ["six", "five"], "completions": TEXTS}])
     with pytest.raises(InputError, match="between 0 and 1"):
@@ -128,7 +133,11 @@ def test_every_form_of_a_picture_and_of_a_question_scores_alike(tiny, served):
     ]:
         messages = [MESSAGES[0], {"role": "user", "content": [part, {"type": "text", "text": "Q?"}]}]
         assert model.score(messages, TEXTS, images=images) == expected
-    for bad, cause in [(pixels / 99 - 1, "normalised"), (np.zeros((5, 5, 7)), "shape"), (f"{served[0]}x?key=k", r"pngx could.*404")]:
+    for bad, cause in [
+        (pixels / 99 - 1, "normalised"),
+        (np.zeros((5, 5, 7)), "shape"),
+        (f"{served[0]}x?key=k", r"pngx could.*404"),
+    ]:
         with pytest.raises(InputError, match=cause):
             load_image(bad)
     with pytest.raises(InputError, match="as a candidate"):

@@ -57,9 +57,7 @@ def test_first_error_f1():
     assert step_metrics([[1, 0, 0], [0, 0], [1, 1], [1]], labels).first_error_f1 == pytest.approx(2 * 0.5 / 1.5)
 
 
-@pytest.mark.parametrize(
-    ("scores", "labels"), [([[0.5]], [[1, 1]]), ([[math.nan]], [[1]]), ([[0.5]], [[2]])]
-)
+@pytest.mark.parametrize(("scores", "labels"), [([[0.5]], [[1, 1]]), ([[math.nan]], [[1]]), ([[0.5]], [[2]])])
 def test_bad_metric_inputs(scores, labels):
     with pytest.raises(InputError):
         step_metrics(scores, labels)
@@ -71,7 +69,11 @@ def test_labels_of_one_and_zero_are_refused_and_flags_are_taken():
         with pytest.raises(InputError, match="0 means a neutral step"):
             measure_of(scores, [[1, 0], [1, 0]])
         expected = repr(measure_of(scores, [[1, -1], [1, -1]]))
-        assert repr(measure_of(scores, [[True, False]] * 2)) == repr(measure_of(scores, np.array([[True, False]] * 2))) == expected
+        assert (
+            repr(measure_of(scores, [[True, False]] * 2))
+            == repr(measure_of(scores, np.array([[True, False]] * 2)))
+            == expected
+        )
 
 
 def test_best_threshold_is_the_best():
@@ -96,7 +98,9 @@ def test_tuning_rows_and_judged_rows_are_disjoint():
 
 def test_intervals_resample_questions_and_pair_models():
     problems = as_problems(*solutions(1))
-    once, copied = (measure(Judged(each, ThresholdChoice())).intervals.metrics["auc"] for each in (problems, problems * 5))
+    once, copied = (
+        measure(Judged(each, ThresholdChoice())).intervals.metrics["auc"] for each in (problems, problems * 5)
+    )
     assert once.low < once.value < once.high
     assert vars(copied) == pytest.approx(vars(once))
     judged = Judged(problems, ThresholdChoice())

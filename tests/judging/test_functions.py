@@ -8,7 +8,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hf_bis import InputError, Problem, ProcessRewardModel, evaluate, load_problems, load_rollouts, rank_scores, rerank, step_metrics, vote
+from hf_bis import (
+    InputError,
+    Problem,
+    ProcessRewardModel,
+    evaluate,
+    load_problems,
+    load_rollouts,
+    rank_scores,
+    rerank,
+    step_metrics,
+    vote,
+)
 from tests.samples import Scorer, png, read_jsonl, write_corpus, write_jsonl
 
 SCRIPT = "<script>alert(1)</script>"
@@ -17,8 +28,15 @@ SCRIPT = "<script>alert(1)</script>"
 @pytest.fixture
 def data(tmp_path):
     (tmp_path / "0.png").write_bytes(png())
-    row = {"image": "0.png", "answer": "5", "completions": [f"1. {SCRIPT}\n2. So \\boxed{{5}}", "It is 6."], "step_labels": [[1, 1], [-1]]}
-    return write_jsonl(tmp_path / "a.jsonl", [row | {"question": f"Q{n}{SCRIPT}", "source": f"{SCRIPT}{n % 2}"} for n in range(12)])
+    row = {
+        "image": "0.png",
+        "answer": "5",
+        "completions": [f"1. {SCRIPT}\n2. So \\boxed{{5}}", "It is 6."],
+        "step_labels": [[1, 1], [-1]],
+    }
+    return write_jsonl(
+        tmp_path / "a.jsonl", [row | {"question": f"Q{n}{SCRIPT}", "source": f"{SCRIPT}{n % 2}"} for n in range(12)]
+    )
 
 
 def test_the_functions_give_what_the_commands_print_and_write(cli, saved_model, data, tmp_path):
@@ -27,7 +45,11 @@ def test_the_functions_give_what_the_commands_print_and_write(cli, saved_model, 
         result = function(model, data, tmp_path / "python")
         assert cli(command, saved_model, data, "--output", "shell").stdout == f"{result}\n"
         assert (tmp_path / "python" / name).read_bytes() == (tmp_path / "shell" / name).read_bytes()
-        assert result.to_json() == function(None, tmp_path / "shell").to_json() == function(model, load_problems(data)).to_json()
+        assert (
+            result.to_json()
+            == function(None, tmp_path / "shell").to_json()
+            == function(model, load_problems(data)).to_json()
+        )
 
 
 def test_any_scorer_gets_steps_and_pictures(tmp_path, monkeypatch):
@@ -37,11 +59,17 @@ def test_any_scorer_gets_steps_and_pictures(tmp_path, monkeypatch):
     scores = [own for each in problems for own in Scorer().score(each.question, each.steps)]
     labels, sources = zip(*((own, each.source) for each in problems for own in each.step_labels), strict=True)
     expected = step_metrics(scores, labels, sources, 0.4)
-    assert (result.overall_f1, result.auc, result.per_source) == (expected.overall_f1, expected.auc, expected.per_source)
+    assert (result.overall_f1, result.auc, result.per_source) == (
+        expected.overall_f1,
+        expected.auc,
+        expected.per_source,
+    )
     assert scorer.images[0].size == (40, 30) and set(corpus.iterdir()) == before
 
 
-@pytest.mark.parametrize(("scores", "cause"), [([[0.5]], r"\[2, 1\] steps"), ([[2, 2], [2]], "between 0 and 1"), ([0.5, 0.5], "a list")])
+@pytest.mark.parametrize(
+    ("scores", "cause"), [([[0.5]], r"\[2, 1\] steps"), ([[2, 2], [2]], "between 0 and 1"), ([0.5, 0.5], "a list")]
+)
 def test_a_scorers_mistakes_are_named(data, scores, cause):
     with pytest.raises(InputError, match=f"line 1.*{cause}"):
         rerank(SimpleNamespace(score=lambda *_, **__: scores), data)
@@ -49,24 +77,43 @@ def test_a_scorers_mistakes_are_named(data, scores, cause):
 
 def test_results_are_strict_json(data):
     scores = np.array([[0.5, math.nan], [0.5, 0.2]], np.float32)
-    results = [rank_scores(scores), vote(["1"]), step_metrics([[0.5]], [[1]]), evaluate(Scorer(), data), rerank(Scorer(), data)]
+    results = [
+        rank_scores(scores),
+        vote(["1"]),
+        step_metrics([[0.5]], [[1]]),
+        evaluate(Scorer(), data),
+        rerank(Scorer(), data),
+    ]
     for each in results:
         plain = each.to_list() if isinstance(each, list) else each.to_dict()
         assert json.loads(json.dumps(plain, allow_nan=False)) == json.loads(each.to_json())
-    assert results[0].to_list()[1] == {"index": 0, "score": None, "step_scores": [0.5, None], "steps": [], "first_doubtful": None}
+    assert results[0].to_list()[1] == {
+        "index": 0,
+        "score": None,
+        "step_scores": [0.5, None],
+        "steps": [],
+        "first_doubtful": None,
+    }
 
 
 def test_the_users_own_grader_key_and_splitter(cli, saved_model, data, tmp_path):
     (tmp_path / "mine.py").write_text("def grade(text, answer): return '6' in text\ndef split(text): return [text]\n")
     own = ["--grader", "mine.py:grade", "--key", "builtins:len"]
-    for number, (words, steps) in enumerate([([], 2), (["--splitter", "mine.py:split"], 1), (["--separator", r"\n\n"], 1)]):
-        plain = write_jsonl(tmp_path / "b.jsonl", [row | {"step_labels": None, "labels": [1, 0]} for row in read_jsonl(data)])
+    for number, (words, steps) in enumerate(
+        [([], 2), (["--splitter", "mine.py:split"], 1), (["--separator", r"\n\n"], 1)]
+    ):
+        plain = write_jsonl(
+            tmp_path / "b.jsonl", [row | {"step_labels": None, "labels": [1, 0]} for row in read_jsonl(data)]
+        )
         cli("rerank", saved_model, plain, "--output", number, *own, *words)
         row = read_jsonl(tmp_path / str(number) / "choices.jsonl")[0]
         assert (row["correct"], len(row["step_scores"][0]), row["answer"].isdigit()) == ([False, True], steps, True)
     assert "mine.py:lost" in cli("rerank", "0", "--grader", "mine.py:lost", fails=True).stderr
     problem = Problem("Q?", ["x", "y"], answer=1, choices=["x", "y"])
-    assert rerank(Scorer(), [problem], grader=lambda text, at, choices: text == choices[at]).choices[0].correct == [False, True]
+    assert rerank(Scorer(), [problem], grader=lambda text, at, choices: text == choices[at]).choices[0].correct == [
+        False,
+        True,
+    ]
 
 
 def test_answers_that_were_given_up_on_are_counted():

@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 from hf_bis import InputError, Problem, ProcessRewardModel, evaluate, rerank
 from tests.samples import Scorer, read_jsonl, write_jsonl
 
-PROBLEMS = [Problem(f"Q{n}?", [["a", f"b{n}"], [f"c{n}"]], step_labels=[[1, -1], [1]], correct=[0, 1]) for n in range(24)]
+PROBLEMS = [
+    Problem(f"Q{n}?", [["a", f"b{n}"], [f"c{n}"]], step_labels=[[1, -1], [1]], correct=[0, 1]) for n in range(24)
+]
 ROWS = [{"question": each.question, "candidates": each.candidates, "correct": each.correct} for each in PROBLEMS]
 
 
@@ -113,7 +115,10 @@ def test_changed_weights_in_any_file_or_under_an_adapter_are_another_model(cli, 
     shutil.copytree(tmp_path / "plain", tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
     store(0)
     ProcessRewardModel.from_pretrained(tmp_path / "base").add_lora(2).save_pretrained(tmp_path / "adapter")
-    runs = [["rerank", name, write_jsonl(tmp_path / "a.jsonl", ROWS), "--output", f"{name}-run"] for name in ("base", "adapter")]
+    runs = [
+        ["rerank", name, write_jsonl(tmp_path / "a.jsonl", ROWS), "--output", f"{name}-run"]
+        for name in ("base", "adapter")
+    ]
     for words in runs:
         cli(*words)
     store(0.01)
@@ -135,6 +140,11 @@ def test_a_runs_results_follow_the_last_rule_and_threshold(cli, saved_model, tmp
     cli("rerank", saved_model, write_jsonl(tmp_path / "a.jsonl", rows), "--output", "run")
     cli("rerank", "run", "--rule", "min")
     cli("eval", "run", "--threshold", 0.25)
-    assert all(row["candidate_scores"] == list(map(min, row["step_scores"])) for row in read_jsonl(tmp_path / "run" / "choices.jsonl"))
-    accuracy, metrics = (json.loads((tmp_path / "run" / f"{name}.json").read_bytes()) for name in ("accuracy", "metrics"))
+    assert all(
+        row["candidate_scores"] == list(map(min, row["step_scores"]))
+        for row in read_jsonl(tmp_path / "run" / "choices.jsonl")
+    )
+    accuracy, metrics = (
+        json.loads((tmp_path / "run" / f"{name}.json").read_bytes()) for name in ("accuracy", "metrics")
+    )
     assert (accuracy["rule"], metrics["threshold"]) == ("min", 0.25)

@@ -46,9 +46,10 @@ def agreement(path: Path, grade: Callable[..., bool]) -> str:
     spent, right = time.perf_counter() - start, sum(row["correct"] for row in rows)
     missed, invented = pairs.count((True, False)), pairs.count((False, True))
     return (
-        f"{path.stem}, {grade.__name__}: agreement {1 - (missed + invented) / len(rows):.1%}, missed {missed / right:.1%}, "
-        f"called right {invented / (len(rows) - right):.1%}, accuracy {(right - missed + invented) / len(rows):.1%} "
-        f"against {right / len(rows):.1%}, {1000 * spent / len(rows):.2f} ms a response"
+        f"{path.stem}, {grade.__name__}: agreement {1 - (missed + invented) / len(rows):.1%}, "
+        f"missed {missed / right:.1%}, called right {invented / (len(rows) - right):.1%}, "
+        f"accuracy {(right - missed + invented) / len(rows):.1%} against {right / len(rows):.1%}, "
+        f"{1000 * spent / len(rows):.2f} ms a response"
     )
 
 
@@ -56,7 +57,8 @@ def time_vote(row: dict[str, Any]) -> str:
     """The process that reads formulas and this one take turns, so the time that passes is their CPU time."""
     start = time.perf_counter()
     result = vote(row["completions"])
-    return f"vote among {len(row['completions'])}: {time.perf_counter() - start:.2f} s, {len(result.supporters)} for {result.answer}"
+    spent = time.perf_counter() - start
+    return f"vote among {len(row['completions'])}: {spent:.2f} s, {len(result.supporters)} for {result.answer}"
 
 
 def afresh(function: Callable[..., str], *arguments: Any) -> None:

@@ -60,7 +60,7 @@ def read_answer(answer: str | None, options: Options) -> Meaning | None:
         return None
     if options and (letter := option_named(answer, options)):
         return Meaning(f"option {letter}")
-    if not (named := lettered(plain(answer))) or (named[1] and meaning_of(answer).key.count("@")):
+    if not (named := lettered(plain(answer))) or named[1].startswith(tuple("+-*/^=")):
         return meaning_of(answer)
     # Without the options, "(C) 40" is still the letter or the value.
     value = meaning_of(named[1])

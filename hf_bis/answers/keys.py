@@ -18,6 +18,8 @@ _WORDS = re.compile(
 )
 # 10-20 is not 20-30, and a key keeps too few digits for the second.
 _RANGE_OR_LONG = re.compile(r"[\d.]+%? ?- ?[\d.]+%?|-?[\d.]{50,}[1-9]")
+# The parser takes 3(7) and (3)7 for mixed numbers.
+_IMPLIED_PRODUCT = re.compile(r"(?<![_^])\d(?= ?\()|\)(?= ?\d)")
 _SYNONYMS = {"true": "yes", "false": "no", "是": "yes", "否": "no", "grey": "gray", r"\infty": "oo", r"+\infty": "oo"}
 _SYNONYMS |= {r"-\infty": "-oo", r"\mathbb{r}": "(-oo,oo)", r"\emptyset": "EmptySet", r"\varnothing": "EmptySet"}
 
@@ -109,8 +111,7 @@ def _quantity(value: Decimal, text: str, unit: str) -> Meaning:
 
 
 def _formula(text: str, unit: str = "") -> Meaning:
-    # The parser takes 3(7) for a mixed number.
-    key, gave_up = calculate(re.sub(r"(?<![_^])(\d) ?\(", r"\1 \\cdot (", text).replace("°", r"^\circ"))
+    key, gave_up = calculate(_IMPLIED_PRODUCT.sub(r"\g<0> \\cdot ", text).replace("°", r"^\circ"))
     if key and re.fullmatch(r"-?[\d.]+(?:E[-+]\d+)?", key):
         return _quantity(Decimal(key), text, unit)
     return Meaning(key or text_key(text), unit=unit, gave_up=gave_up)

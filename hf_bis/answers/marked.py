@@ -40,8 +40,9 @@ def marked_answer(reply: str, options: Options) -> tuple[bool, str | None]:
     if not first:
         return False, None
     # A model that is not stopped goes on to make up the next question.
-    runaway = _NEW_QUESTION.search(reply, first.end())
-    if runaway and (before := marked_answer(reply[: runaway.start()], options)[1]):
+    opens_with_letter = options and lettered(plain(reply[:12].partition("\n")[0]))
+    runaway = _NEW_QUESTION.search(reply, 0 if opens_with_letter else first.end())
+    if runaway and (before := marked_answer(reply[: runaway.start()], options)[1] or (opens_with_letter or [None])[0]):
         return True, before
     marks = list(deque(_MARK.finditer(reply, first.start()), _MOST_MARKS))
     unsure = None

@@ -15,7 +15,7 @@ _FACTOR = re.compile(rf" ?(?:(?<![\d.] ){_DECIMAL}|\\pi|\\sqrt ?\{{ ?({_DECIMAL}
 _SCIENTIFIC = re.compile(
     rf"({_DECIMAL})(?:[eE]([-+]?\d{{1,4}})| ?(?:\\times|\\cdot|x|\*) ?10\^\{{?([-+]?\d{{1,4}})\}}?)"
 )
-_FRACTION = re.compile(r"(\d+ ?)?\\frac ?(?:\{((?:[^{}]|\{[^{}]*\})*)\}|(\d)) ?(?:\{([^{}]*)\}|(\d))")
+_FRACTION = re.compile(r"(\d+ ?)?\\frac" + 2 * r" ?(?:\{((?:[^{}]|\{[^{}]*\})*)\}|(\d))")
 _SLASHED = re.compile(rf"(\d+ (?=\d))?([^/]+)/ ?({_DECIMAL})")
 _BEFORE_SIGN = re.compile(r"(?<=[\d}i ])(?=[-+])")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?")

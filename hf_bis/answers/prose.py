@@ -15,10 +15,11 @@ _REFUSAL = re.compile(
     r"(?i)\b(?:cannot|can't|can not|unable to|(?:not |im)possible to|not able to) (?:be )?(?:\w+ly )?"
     r"(?:determin|answer|see|view|help|provide|tell|say|calculat|find|solv|identif|interpret|process|give)|"
     r"\b(?:not|n't|no|insufficient|without|more) (?:\w+ ){0,3}(?:information|context|details)\b|"
-    r"\bsorry\b|\bas an AI\b|\bthe question (?:is|seems|appears|does)\b|无法"
+    r"\bsorry\b|\bas an AI\b|\bth(?:e|is) question (?:is|seems|appears|does)\b|\bno idea\b|"
+    r"\bI(?: do not| don't| am not|'m not) (?:know|sure)\b|无法"
 )
 _CLAIM = re.compile(r"\b(?:is|are|was|were|has|have|had|do|does|did|will|would|can)(n't| not| no| never|not)?\b")
-_UNDECIDED = re.compile(r"(?i)\b(?:I|we|you|let|to (?:determine|answer|find)|if|whether|may|might|first|step)\b")
+_UNDECIDED = re.compile(r"(?i)\b(?:I|we|you|let|to (?:determine|answer|find)|if|whether|first|step)\b")
 _DANGLING = re.compile(
     r"(?:[-+*/=,:;(\[{^\\，：]|\\(?:times|cdot|frac|sqrt)|\b(?:an?|the|and|or|but|so|then|thus|therefore|of|to|for|with|by|"
     r"at|on|from|than|that|which|is|are|was|be|has|have|we|it|if|as|get|gives|equals|because|since))$"
@@ -41,6 +42,8 @@ _MENTIONED_LETTER = re.compile(
 )
 _ASIDE = re.compile(r", which is [^\d$]*$")
 _FILLER = re.compile(r"\b(?:the|it|they|will|would|may|most|likely|probably|also) ")
+_CONCLUSION = re.compile(r"\W*(?:So|Thus|Therefore|Hence|Finally|In conclusion|Overall)\b|所以|因此|故")
+_DISPLAYED = re.compile(r"(?:\\\[|\$\$)(.*?)(?:\\\]|\$\$)", re.DOTALL)
 _NUMBER_WORD = re.compile(rf"(?:{'|'.join(NUMBER_WORDS)})\b(?! of|-)|no (?=\w)")
 _YES_OR_NO = re.compile(
     r"(?i)\W*(?:(?:so|thus|therefore|hence|based on [^,]*), )?\**(yes|no|true|false)\**(?:[,.!:;]|$| -)"
@@ -79,7 +82,9 @@ def is_cut_off(text: str, *, unpunctuated: bool = True) -> bool:
 def leading_value(sentence: str) -> str | None:
     """The number or formula that a sentence starts with, unless it is the subject of more."""
     sentence = re.sub(rf"^{_HEDGE}", "", sentence)
-    clause = re.split(r",? (?:because|since|which|as|so)\b| \((?=[a-z]{2})|, (?!and|or)(?=[a-z]{2})|，", sentence)[0]
+    clause = re.split(
+        r",? (?:because|since|(?:in |for )?which|as|so)\b| \((?=[a-z]{2})|, (?!and|or)(?=[a-z]{2})|，", sentence
+    )[0]
     if is_value(clause):
         return clause
     return value[0] if (value := _VALUE.match(clause)) and not _LINK.search(clause, value.end()) else None
@@ -88,9 +93,9 @@ def leading_value(sentence: str) -> str | None:
 def unmarked_answer(reply: str, options: Options) -> str | None:
     """What a reply opens with, if that is a letter, a yes or a no, and otherwise what it concludes."""
     lines = [line.strip() for line in reply[-4 * MAX_ANSWER_CHARS :].splitlines() if line.strip()]
-    opening = reply[:MAX_ANSWER_CHARS].partition("\n")[0].strip()
     if not lines:
         return None
+    opening = next(filter(_says_something, reply[:MAX_ANSWER_CHARS].splitlines()), "").strip()
     listed = {named[0] for line in lines[-12:] if (named := lettered(plain(line[:12])))}
     for line in (lines[-1], opening):
         named = lettered(plain(line))
@@ -102,33 +107,45 @@ def unmarked_answer(reply: str, options: Options) -> str | None:
         return agreed[1]
     if is_cut_off(lines[-1]) and not _COURTESY.match(lines[-1]):
         return None
-    if lines[-1] in (r"\]", "$$") and (
-        displayed := re.findall(r"(?s)(?:\\\[|\$\$)(.*?)(?:\\\]|\$\$)", "\n".join(lines[-12:]))
-    ):
-        lines = [f"$${' '.join(displayed[-1].split())}$$"]
-    sentences = [each for line in lines[-6:] for each in _SENTENCE_END.split(line) if not _COURTESY.match(each)]
+    sentences = _last_sentences(lines)
     if not sentences or _REFUSAL.search(sentences[-1]):
         return None
     if {each.casefold() for each in options} in ({"yes", "no"}, {"true", "false"}):
         return _verdict(sentences, is_one_line=len(lines) == 1)
-    last = sentences[-1].strip()[-MAX_ANSWER_CHARS:]
-    if len(lines) == len(sentences) == 1 and (
-        is_value(last) or (len(last.split()) < 4 and not _LINK.search(last) and not _VALUE.search(last))
-    ):
+    last = sentences[-1]
+    is_phrase = len(last.split()) < 4 and not _LINK.search(last) and not _VALUE.search(last)
+    if len(lines) == len(sentences) == 1 and (is_phrase or is_value(last)):
         return _result_of(last)
-    # One paragraph about options in words, or a reply that opens in bold, answers first and then explains.
-    first = first_sentence(opening)
-    if (
-        len(lines) == 1
-        and not _UNDECIDED.search(first.split(", ")[-1])
-        and (letter := _option_in_words(first, options))
-    ):
+    return _concluded(opening, sentences, options, is_one_line=len(lines) == 1)
+
+
+def _says_something(line: str) -> bool:
+    """Unlike "Sure, here is my response:"."""
+    return bool(line.strip()) and not (len(line) < 50 and re.match(r"(?:Sure|Okay|Certainly)\b\D*$", line))
+
+
+def _last_sentences(lines: list[str]) -> list[str]:
+    """Without courtesies. A displayed formula that ends the text is one sentence."""
+    if lines[-1] in (r"\]", "$$") and (displayed := _DISPLAYED.findall("\n".join(lines[-12:]))):
+        return [f"$${' '.join(displayed[-1].split())}$$"]
+    sentences = (each.strip() for line in lines[-6:] for each in _SENTENCE_END.split(line))
+    return [each[-MAX_ANSWER_CHARS:] for each in sentences if not _COURTESY.match(each)]
+
+
+def _concluded(opening: str, sentences: list[str], options: Options, *, is_one_line: bool) -> str | None:
+    """A conclusion may have a remark after it, and a reply that draws none may answer first and then explain."""
+    last = answer_in_sentence(sentences[-1], options)
+    if _CONCLUSION.match(sentences[-1]) and last:
+        return last
+    if len(sentences) > 1 and _CONCLUSION.match(sentences[-2]) and not re.search(r"\d", sentences[-1]):
+        return answer_in_sentence(sentences[-2], options) or last
+    if bold := next((each for each in _SENTENCE_END.split(opening) if _BOLD.search(each, 1)), None):
+        is_corrected = any(_CONCLUSION.match(each) or "=" in each for each in sentences[1:]) or "**" in sentences[-1]
         return (
-            letter
-            if not re.match(r"(?:So|Thus|Therefore|Hence|However|But)\b", last)
-            else answer_in_sentence(last, options)
+            (None if is_corrected else answer_in_sentence(bold, options)) or last or answer_in_sentence(bold, options)
         )
-    return answer_in_sentence(last, options) or (answer_in_sentence(first, options) if _BOLD.search(opening) else None)
+    claim = re.sub(r"^(?:If|When|Based on) [^,]*, ", "", first_sentence(opening))
+    return (is_one_line and not _UNDECIDED.search(claim) and _option_in_words(claim, options)) or last
 
 
 def answer_in_sentence(sentence: str, options: Options) -> str | None:
@@ -150,7 +167,7 @@ def answer_in_sentence(sentence: str, options: Options) -> str | None:
     links = [link for link in links if not any(link.start() in each for each in inside)]
     for link in reversed(links):
         rest = sentence[link.end() :]
-        if re.match(r"not\b|n't|(?:less|more|greater|smaller|larger) than", rest):
+        if re.match(r"not\b|n't", rest):
             return None
         if link.end() in values:
             return _result_of(leading_value(rest) or values[link.end()])
@@ -158,6 +175,8 @@ def answer_in_sentence(sentence: str, options: Options) -> str | None:
             return word[0].replace("no ", "0")
     if bold:
         return bold[-1]
+    if re.search(r"\b(?:is|are|be) (?:less|more|greater|smaller|larger) than", sentence):
+        return None
     words = sentence[links[-1].end() :].strip(" .*") if links else ""
     if words and len(words.split()) < 4 and not _VALUE.search(words):
         return words
@@ -173,13 +192,10 @@ def _verdict(sentences: list[str], *, is_one_line: bool) -> str | None:
         return said[1]
     if letter := re.search(r"\(([AB])\)|\b[Oo]ption ([AB])\b", sentences[-1]):
         return letter[1] or letter[2]
-    claim = (
-        is_one_line
-        and not _UNDECIDED.search(sentences[0])
-        and not _REFUSAL.search(sentences[0])
-        and _CLAIM.search(sentences[0])
-    )
-    return None if not claim else "no" if claim[1] else "yes"
+    if not is_one_line or _UNDECIDED.search(sentences[0]) or _REFUSAL.search(sentences[0]):
+        return None
+    claim = _CLAIM.search(sentences[0])
+    return ("no" if claim[1] else "yes") if claim else None
 
 
 def _result_of(value: str) -> str:

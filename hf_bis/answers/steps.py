@@ -15,7 +15,8 @@ BLANK_LINE = "\n\n"
 
 _BLANK_LINE = re.compile(r"\n\s*\n")
 _NAMED_STEP = re.compile(
-    r"(?:^[ \t]*(?:[#>*_-]+ ?){0,3}|(?<=[^\w,] )\**|(?<=\d )|(?<=[.。]))(?:Step|STEP|步骤) ?(\d+)\**[:：.)]",
+    r"(?:^[ \t]*(?:[#>*_-]+ ?){0,3}|(?<=[^,] )(?<!\bin )(?<!\bof )(?<!\bto )(?<!from )\**|(?<=[.。]))"
+    r"(?:Step|STEP|步骤) ?(\d+)\**[:：.)]",
     re.MULTILINE,
 )
 _NUMBERED_LINE = re.compile(r"^ ?(?:#+ |\*\*)?\(?(\d+)(?:[.)]\**[ \t]|[、）])", re.MULTILINE)

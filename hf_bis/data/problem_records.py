@@ -64,15 +64,14 @@ def parse_question(record: Record, columns: ColumnMap | None = None) -> Problem:
         images = image_entries(named) if cells.names["images"] else []
     if not images and cells.names["images"]:
         check_text_only(record, {name for each in cells.names.values() for name in each})
-    known: dict[str, Any] = {
-        name: "" if (value := cells.get(name)) is None else as_text(value) for name in ("id", "source", "answer")
-    }
+    known = {name: "" if (value := cells.get(name)) is None else as_text(value) for name in ("id", "source", "answer")}
     lettered = [record[letter] for letter in ascii_uppercase if letter in cells.present]
     choices = cells.get("choices") or (lettered if {"A", "B"} <= {*cells.present} else None)
     if not isinstance(choices, str | list | dict | None):
         raise ValueError(f"choices is a list of options; found {choices!r:.60}.")
     question = "" if question is None else as_text(question)
-    return Problem(question, [], images, **known | {"answer": known["answer"] or None}, choices=choices)
+    answer = known["answer"] or None
+    return Problem(question, [], images, id=known["id"], source=known["source"], answer=answer, choices=choices)
 
 
 def parse_problem(record: Record, columns: ColumnMap | None) -> tuple[Problem, bool]:

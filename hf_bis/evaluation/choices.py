@@ -75,7 +75,8 @@ class Reranking(AsJson):
 
 def choose(problems: Sequence[Problem], rule: Rule, grader: Grader | None, key: VoteKey | None, seed: int) -> Reranking:
     """Rank and grade scored problems. The arguments are those of `rerank`."""
-    choices, outcomes, sources = [], [], {}
+    choices, outcomes = [], []
+    sources: dict[str, list[list[float]]] = {}
     without_answer = gave_up = 0
     for problem in tqdm(problems, "Comparing answers", unit="problem", delay=2, leave=False):
         with problem.named_errors():

@@ -62,5 +62,5 @@ def loaded_fingerprint(backbone: torch.nn.Module, processor: Processor, settings
     for name, weight in backbone.state_dict().items():
         digest.update(name.encode())
         if isinstance(weight, torch.Tensor) and not weight.is_meta:
-            digest.update(weight.detach().reshape(-1).view(torch.uint8).cpu().numpy())
+            digest.update(weight.detach().reshape(-1).view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()

@@ -55,4 +55,4 @@ def shown_steps(problem: Problem, candidate: int, marked: int | None = None) -> 
         for at, (text, score, label) in enumerate(zip_longest(problem.steps[candidate], scores, labels))
     ]
     end = max(_MOST_STEPS, len(steps) if marked is None else marked + 3)
-    return steps[:3] + steps[max(3, end - _MOST_STEPS) : end]
+    return steps[:3] + steps[3 + end - _MOST_STEPS : end]

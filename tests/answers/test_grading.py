@@ -42,6 +42,9 @@ def test_small_cases(case):
         ('{"reason": "3 and 4", "answer": "7"}', "7"),
         ("9 - 2 = 7\n#### 7", "7"),
         ("There are 3 bars that are taller than 35.", "3"),
+        ("The lowest bar is **1**. It stands for 2019.", "1"),
+        ("So the field is 0.2. Its direction is inward.", "0.2"),
+        ("So there are 4 years in which it is greater than the mean.", "4 years"),
         ("I cannot see the picture.", None),
         ("It is 3. So the answer is", None),
         ("It is \\boxed{3}, or rather \\boxed{\\frac{1}{", None),
@@ -57,7 +60,7 @@ def test_final_answer(text, answer):
 EQUAL = r"""
 \frac{1}{2} ; 0.5 ; 1/2 ; \dfrac12 ; ½ ; 2^{-1} ; \sin(\pi/6)
 2\sqrt{2} ; \sqrt{8} ; 2√2 ; 2*sqrt(2) ; 2^{1.5} ; \frac{4}{\sqrt{2}}
-12 ; 12 apples in all ; twelve ; 12.0 ; x = 12 ; \$12 ; 3 \times 4 ; 3(4) ; 12 \text{ cm}^2
+12 ; 12 square cm ; twelve ; 12.0 ; x = 12 ; \$12 ; 3 \times 4 ; 3(4) ; 12 \text{ cm}^2
 1000 ; 1,000 ; 1{,}000 ; 1e3 ; 1 \times 10^{3} ; 10³
 2.5 ; 2\frac{1}{2} ; 2 1/2 ; 2½
 -30 ; -30^\circ ; −30° ; -30 degrees
@@ -93,6 +96,12 @@ x^2+1
 52
 3:45
 2:30
+10-20 ; 10 - 20 years
+20-30
+-10
+0.9999999999999999999999999999999999999999999999999999999999999999
+20 ; (1) 20
+120 ; 120^o
 2020-01-05
 2014
 """
@@ -155,6 +164,21 @@ def test_a_letter_equals_its_options_value(choices):
     assert vote(solutions[::-1], choices=choices).supporters == [2, 3]
 
 
+@pytest.mark.parametrize(
+    ("text", "letter"),
+    [
+        ("Based on the chart, red is lower than blue.", "A"),
+        ("Red isn't the lowest. Green is.", "B"),
+        ("Red is 3.\nBlue is 2.\nSo, no.", "B"),
+        ("Red is 3.\nBlue is 2.", None),
+        ("To answer, we have to compare them.", None),
+        ("The question is not clear.", None),
+    ],
+)
+def test_a_short_reply_may_repeat_a_yes_or_no_question_as_a_claim(text, letter):
+    assert final_answer(text, ["Yes", "No"]) == letter
+
+
 def test_prose_is_not_a_list_of_options():
     assert Problem("It goes from A. Then it reaches B. How far is that?").options == ()
     with pytest.raises(InputError, match="missing"):
@@ -170,7 +194,12 @@ def test_numbers_that_skip_the_parser_get_its_keys():
 
     for _ in range(60):
         text = rng.choice(["", "-"]) + rng.choice(
-            [product(), f"\\frac{{{product()}}}{{{product()}}}", f"{product()}/8"]
+            [
+                product(),
+                f"\\frac{{{product()}}}{{{product()}}}",
+                f"{product()}/8",
+                f"\\frac{{1+\\pi}}{{{product()}}} - {product()}",
+            ]
         )
         assert calculate(text) == (number_key(simple_value(text)), False), text
 

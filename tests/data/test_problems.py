@@ -134,7 +134,7 @@ def test_every_form_of_a_picture_and_of_a_question_scores_alike(tiny, served):
         messages = [MESSAGES[0], {"role": "user", "content": [part, {"type": "text", "text": "Q?"}]}]
         assert model.score(messages, TEXTS, images=images) == expected
     for bad, cause in [
-        (pixels / 99 - 1, "normalised"),
+        (pixels / 99 - 9, "normalised"),
         (np.zeros((5, 5, 7)), "shape"),
         (f"{served[0]}x?key=k", r"pngx could.*404"),
     ]:

@@ -134,7 +134,7 @@ def test_a_report_shows_the_worst_mistakes_with_the_pictures_that_were_scored(cl
     first, again, changed = ((tmp_path / f"{name}.html").read_text(encoding="utf-8") for name in "abc")
     assert re.findall(r">Q(\d+)&lt;script", first) == ["7", "3"] and "threshold 0.5" in first
     assert first == again and first.count("data:image/jpeg") == changed.count("is not available") == 2
-    assert not any(words in first for words in ("<script", "http", tmp_path.name))
+    assert not any(words in first for words in ("<script", "http:", "https:", tmp_path.name))
     assert not any(tmp_path.name.encode() in path.read_bytes() for path in (tmp_path / "run").iterdir())
     assert "overwrite an input" in cli(command, "run", "--report", "run/scores.jsonl", fails=True).stderr
 

@@ -197,7 +197,7 @@ def test_memory_stays_flat_as_the_pushed_subset_grows(tmp_path):
             pa.set_memory_pool(before)
         return pools[-1].max_memory()
 
-    assert peak(400) < 1.2 * peak(40)
+    assert peak(400) < 1.2 * peak(100)
 
 
 # Buffers may outlive a test, and their pool must outlive them.

@@ -55,7 +55,8 @@ def test_merging_on_a_bfloat16_base_keeps_a_small_change(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_5_vl", "idefics3"])
-def test_a_four_bit_base_is_recorded_and_merges_without_rounding_again(tiny, family, tmp_path):
+def test_a_four_bit_base_is_recorded_and_merges_without_rounding_again(tiny, family, tmp_path, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     model = nudged(tiny(family, load_in_4bit=True).add_lora(2))
     quantized = [name for name, module in model.backbone.named_modules() if "4bit" in type(module).__name__]
     assert quantized and not any(part in name for name in quantized for part in ("vis", "connector", "lm_head"))

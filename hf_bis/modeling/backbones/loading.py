@@ -56,11 +56,11 @@ def load_backbone(name: str, **model_kwargs: Any) -> PreTrainedModel:
             shape.config.quantization_config = options["quantization_config"]
         return shape.eval()
     if original:
-        return internvl.load_original(name, stored, hub, options)
+        return _without_repacking(internvl.load_original(name, stored, hub, options))
     backbone, report = auto.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}; they would be random.")
-    return backbone
+    return _without_repacking(backbone)
 
 
 def quantization_of(backbone: PreTrainedModel) -> dict[str, Any] | None:
@@ -70,6 +70,14 @@ def quantization_of(backbone: PreTrainedModel) -> dict[str, Any] | None:
     if stored.get("quant_method") != "bitsandbytes":
         return None
     return {key: value for key, value in stored.items() if not key.startswith(("_", "quant_method"))}
+
+
+def _without_repacking(backbone: PreTrainedModel) -> PreTrainedModel:
+    """On CPUs with bfloat16, scoring would leave 4-bit layers rounded, in a layout that has no backward pass."""
+    for module in backbone.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return backbone
 
 
 def _with_defaults(model_kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
 
+from hf_bis.answers.arithmetic import arithmetic_key
 from hf_bis.answers.calculator import calculate
 from hf_bis.answers.notation import MAX_ANSWER_CHARS, plain, split_outside_brackets
 from hf_bis.answers.numbers import MULTIPLES, is_rounded, number_key, scaled, simple_value, without_unit
@@ -18,8 +19,8 @@ _WORDS = re.compile(
 )
 # 10-20 is not 20-30, and a key keeps too few digits for the second.
 _RANGE_OR_LONG = re.compile(r"[\d.]+%? ?- ?[\d.]+%?|-?[\d.]{50,}[1-9]")
-# The parser takes 3(7) and (3)7 for mixed numbers.
-_IMPLIED_PRODUCT = re.compile(r"(?<![_^])\d(?= ?\()|\)(?= ?\d)")
+# An answer that leaves these open has not given their value, and finding it may never end.
+_LEFT_OPEN = re.compile(r"\\(?:sum|prod|int|lim)(?![a-z])")
 _SYNONYMS = {"true": "yes", "false": "no", "是": "yes", "否": "no", "grey": "gray", r"\infty": "oo", r"+\infty": "oo"}
 _SYNONYMS |= {r"-\infty": "-oo", r"\mathbb{r}": "(-oo,oo)", r"\emptyset": "EmptySet", r"\varnothing": "EmptySet"}
 
@@ -111,7 +112,9 @@ def _quantity(value: Decimal, text: str, unit: str) -> Meaning:
 
 
 def _formula(text: str, unit: str = "") -> Meaning:
-    key, gave_up = calculate(_IMPLIED_PRODUCT.sub(r"\g<0> \\cdot ", text).replace("°", r"^\circ"))
+    key, gave_up = arithmetic_key(text), False
+    if not (key or _LEFT_OPEN.search(text) or text.count("{") != text.count("}")):
+        key, gave_up = calculate(text)
     if key and re.fullmatch(r"-?[\d.]+(?:E[-+]\d+)?", key):
         return _quantity(Decimal(key), text, unit)
     return Meaning(key or text_key(text), unit=unit, gave_up=gave_up)

@@ -8,7 +8,7 @@ import faulthandler
 import json
 import logging
 import os
-import random
+import re
 import sys
 from dataclasses import replace
 from decimal import Decimal
@@ -16,11 +16,15 @@ from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse
+from sympy.core.function import AppliedUndef
 
+from hf_bis.answers.arithmetic import SIGNS, variable_value
 from hf_bis.answers.numbers import DIGITS, number_key
 
 _MAX_EXPONENT = 100_000
 _MAX_BYTES = 1 << 30
+# The parser takes 3(7), (3)7 and (3)(7) for mixed numbers.
+_IMPLIED_PRODUCT = re.compile(r"(?<![_^])\d(?= ?\()|\)(?= ?[\d(])")
 
 
 def formula_key(latex: str) -> str | None:
@@ -28,6 +32,7 @@ def formula_key(latex: str) -> str | None:
     # Units are gone already, and math-verify's list of them would take variables such as t and h too.
     config = LatexExtractionConfig()
     config = replace(config, normalization_config=replace(config.normalization_config, units=False))
+    latex = _IMPLIED_PRODUCT.sub(r"\g<0> \\cdot ", latex).replace("°", r"^\circ")
     parsed = parse(f"\\boxed{{{latex}}}", [config], "no_fallback", "first_match", parsing_timeout=None)
     return _key(parsed[0]) if parsed else None
 
@@ -40,12 +45,13 @@ def _key(parsed: Any) -> str:
         return f"{'[('[bool(parsed.left_open)]}{_key(parsed.start)},{_key(parsed.end)}{'])'[bool(parsed.right_open)]}"
     if isinstance(parsed, sympy.Union | sympy.FiniteSet):
         return "|".join(sorted(map(_key, parsed.args)))
+    if isinstance(parsed, sympy.Basic) and parsed.has(AppliedUndef):
+        return str(parsed)
     if isinstance(parsed, sympy.Rel | sympy.And):
         return _relation_key(parsed)
     if not isinstance(parsed, sympy.Expr) or parsed in (sympy.oo, -sympy.oo):
         return str(parsed)
-    # The second point is negative, which tells |x| from x.
-    return "@".join(dict.fromkeys(_written(_at(parsed, sign)) for sign in (1, -1)))
+    return "@".join(dict.fromkeys(_written(_at(parsed, sign)) for sign in SIGNS))
 
 
 def _relation_key(relation: Any) -> str:
@@ -54,7 +60,9 @@ def _relation_key(relation: Any) -> str:
     if isinstance(relation, sympy.And):
         return "&".join(sorted(map(_key, relation.args)))
     relation = relation.reversed if relation.rel_op.startswith(">") else relation
-    first, second = (_at(relation.lhs - relation.rhs, sign) for sign in (1, -1))
+    first, second = (_at(relation.lhs - relation.rhs, sign) for sign in SIGNS)
+    if relation.rel_op == "==" and _written(first) == _written(second) == "0":
+        return _key(relation.rhs)
     # Their ratio is the same for every multiple of the relation.
     side = f"{sympy.sign(sympy.re(first))}" * relation.rel_op.startswith("<")
     return f"{_written((first / second).evalf(DIGITS))}{relation.rel_op}{side}"
@@ -65,9 +73,8 @@ def _exact(expression: Any) -> Any:
 
 
 def _at(expression: Any, sign: int) -> Any:
-    """The value where each variable is a number that only its name decides."""
     point = {
-        each: sympy.I if str(each) == "i" else sign * sympy.Rational(random.Random(f"{each}{sign}").uniform(0.5, 1.5))
+        each: sympy.I if str(each) == "i" else sympy.Rational(variable_value(str(each), sign))
         for each in expression.free_symbols
     }
     for power in sympy.postorder_traversal(expression):
@@ -78,7 +85,10 @@ def _at(expression: Any, sign: int) -> Any:
 
 def _written(value: Any) -> str:
     # A part that cancelled out is left as noise, with no digit that counts.
-    real, imaginary = (number_key(Decimal(str(part if part.is_comparable else 0))) for part in value.as_real_imag())
+    real, imaginary = (
+        number_key(Decimal(str(0 if part.is_Float and not part.is_comparable else part)))
+        for part in value.as_real_imag()
+    )
     return real if imaginary == "0" else f"{real}+{imaginary}i"
 
 

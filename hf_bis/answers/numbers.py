@@ -3,22 +3,17 @@
 import re
 from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal, localcontext
 
-from hf_bis.answers.notation import split_outside_brackets
-
 # Values are computed with more digits than their keys keep, so that equal values round alike.
 DIGITS = 60
-_WORKING, _KEPT = (Context(digits, Emin=MIN_EMIN, Emax=MAX_EMAX, traps=[]) for digits in (DIGITS, DIGITS - 10))
-_PI = Decimal("3.14159265358979323846264338327950288419716939937510582097494459")
+WORKING, _KEPT = (Context(digits, Emin=MIN_EMIN, Emax=MAX_EMAX, traps=[]) for digits in (DIGITS, DIGITS - 10))
 
-_DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
-_FACTOR = re.compile(rf" ?(?:(?<![\d.] ){_DECIMAL}|\\pi|\\sqrt ?\{{ ?({_DECIMAL}) ?\}}) ?")
+DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
+_PLAIN = re.compile(rf"{DECIMAL}|[1-9]\d{{0,2}}(?:[, ]\d{{3}})+(?:\.\d+)?")
 _SCIENTIFIC = re.compile(
-    rf"({_DECIMAL})(?:[eE]([-+]?\d{{1,4}})| ?(?:\\times|\\cdot|x|\*) ?10\^\{{?([-+]?\d{{1,4}})\}}?)"
+    rf"({DECIMAL})(?:[eE]([-+]?\d{{1,4}})| ?(?:\\times|\\cdot|x|\*) ?10\^\{{?([-+]?\d{{1,4}})\}}?)"
 )
-_FRACTION = re.compile(r"(\d+ ?)?\\frac" + 2 * r" ?(?:\{((?:[^{}]|\{[^{}]*\})*)\}|(\d))")
-_SLASHED = re.compile(rf"(\d+ (?=\d))?([^/]+)/ ?({_DECIMAL})")
-_BEFORE_SIGN = re.compile(r"(?<=[\d}i ])(?=[-+])")
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?")
+_FRACTION = re.compile(r"(?:(\d+) ?)?\\frac ?\{ ?(\d+) ?\} ?\{ ?(\d+) ?\}")
+_SLASHED = re.compile(rf"(?:(\d+) )?({DECIMAL}) ?/ ?({DECIMAL})")
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 NUMBER_WORDS = f"{_SMALL} seventeen eighteen nineteen twenty".split()
 
@@ -48,7 +43,7 @@ def number_key(value: Decimal) -> str:
 
 def scaled(value: Decimal, exponent: int) -> Decimal:
     """The value times a power of ten."""
-    return _WORKING.scaleb(value, exponent)
+    return WORKING.scaleb(value, exponent)
 
 
 def is_rounded(text: str, value: Decimal, exact: Decimal) -> bool:
@@ -56,7 +51,7 @@ def is_rounded(text: str, value: Decimal, exact: Decimal) -> bool:
     written = re.fullmatch(r"[-+]?\d*\.(\d{4,})", text)
     if not written or len(value.as_tuple().digits) < 5:
         return False
-    return _WORKING.subtract(value, exact).copy_abs() < scaled(Decimal(5), -len(written[1]) - 1)
+    return WORKING.subtract(value, exact).copy_abs() < scaled(Decimal(5), -len(written[1]) - 1)
 
 
 def without_unit(text: str) -> tuple[str, str]:
@@ -80,46 +75,17 @@ def without_unit(text: str) -> tuple[str, str]:
 
 
 def simple_value(text: str) -> Decimal | None:
-    """The value of a decimal, or of sums, products and fractions of decimals, roots and pi. None for anything else."""
+    """The value of one number, in any of the ways that people write them. None for anything else."""
     if text.casefold() in NUMBER_WORDS:
         return Decimal(NUMBER_WORDS.index(text.casefold()))
-    with localcontext(_WORKING):
-        value = _sum(text)
-        return value if value.is_finite() else None
-
-
-def _sum(text: str) -> Decimal:
-    # Between plain numbers, a dash more often makes a range or a date.
-    parts = split_outside_brackets(text, _BEFORE_SIGN) if re.search("sqrt|pi", text) else [text]
-    terms = [_unsigned(each[each.startswith(("+", "-")) :].strip()) * (-1 if each[:1] == "-" else 1) for each in parts]
-    total = sum(terms, Decimal(0))
-    # Terms that cancel leave too few digits.
-    return Decimal("NaN") if abs(total) < scaled(max(map(abs, terms)), -5) else total
-
-
-def _unsigned(text: str) -> Decimal:
-    if _GROUPED.fullmatch(text):
-        return Decimal(re.sub("[, ]", "", text))
-    if match := _SCIENTIFIC.fullmatch(text):
-        return scaled(Decimal(match[1]), int(match[2] or match[3]))
-    if match := _FRACTION.match(text):
-        whole, top, bottom, rest = match[1], match[2] or match[3], match[4] or match[5], text[match.end() :]
-    elif match := _SLASHED.fullmatch(text):
-        whole, top, bottom, rest = *match.groups(), ""
-    else:
-        return _product(text)
-    if "/" in f"{top}{bottom}" or (match.re is _SLASHED and _BEFORE_SIGN.search(top)):
-        return Decimal("NaN")
-    if whole and (rest or not f"{top}{bottom}".isdecimal()):
-        return Decimal("NaN")
-    return (Decimal(whole or 0) + _sum(top or "") / _sum(bottom or "")) * (_product(rest) if rest else 1)
-
-
-def _product(text: str) -> Decimal:
-    product, position = Decimal(1 if text and not re.search(r"\.\d*\.", text) else "NaN"), 0
-    while position < len(text):
-        if not (factor := _FACTOR.match(text, position)):
-            return Decimal("NaN")
-        product *= Decimal(factor[1]).sqrt() if factor[1] else _PI if "pi" in factor[0] else Decimal(factor[0])
-        position = factor.end()
-    return product
+    digits = text[text.startswith(("+", "-")) :].strip()
+    with localcontext(WORKING):
+        if _PLAIN.fullmatch(digits):
+            value = Decimal(re.sub("[, ]", "", digits))
+        elif match := _SCIENTIFIC.fullmatch(digits):
+            value = scaled(Decimal(match[1]), int(match[2] or match[3]))
+        elif match := _FRACTION.fullmatch(digits) or _SLASHED.fullmatch(digits):
+            value = Decimal(match[1] or 0) + Decimal(match[2]) / Decimal(match[3])
+        else:
+            return None
+        return (-value if text.startswith("-") else value) if value.is_finite() else None

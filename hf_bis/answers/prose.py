@@ -164,6 +164,7 @@ def answer_in_sentence(sentence: str, options: Options) -> str | None:
     links = list(_LINK.finditer(sentence))
     values = {value.start(): value[0] for value in _VALUE.finditer(sentence)}
     inside = [range(start + 1, start + len(value)) for start, value in values.items()]
+    inside += [range(*each.span()) for each in re.finditer(r"\{[^{}]*\}", sentence)]
     links = [link for link in links if not any(link.start() in each for each in inside)]
     for link in reversed(links):
         rest = sentence[link.end() :]
@@ -175,7 +176,7 @@ def answer_in_sentence(sentence: str, options: Options) -> str | None:
             return word[0].replace("no ", "0")
     if bold:
         return bold[-1]
-    if re.search(r"\b(?:is|are|be) (?:less|more|greater|smaller|larger) than", sentence):
+    if re.search(r"\b(?:is|are|be) (?:(?:less|more|greater|smaller|larger) than|below|above)\b", sentence):
         return None
     words = sentence[links[-1].end() :].strip(" .*") if links else ""
     if words and len(words.split()) < 4 and not _VALUE.search(words):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -13,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from hf_bis import InputError, Problem, final_answer, is_correct, vote
+from hf_bis.answers.arithmetic import arithmetic_key
 from hf_bis.answers.calculator import Calculator, calculate
-from hf_bis.answers.numbers import number_key, simple_value
 from tests.samples import read_jsonl
 
 
@@ -78,7 +79,9 @@ A triangle ; triangle
 (-\infty, 1) \cup (3, \infty) ; x < 1 \text{ or } x > 3
 1 \pm \sqrt{19} ; 1-\sqrt{19}, 1+\sqrt{19} ; \{1+\sqrt{19}, 1-\sqrt{19}\}
 (x+1)^2 ; x^2+2x+1 ; 1+2x+x^2
-x^2+1
+x^2+1 ; (x+1)^2 - 2x = x^2 + 1
+x^2 p(x)^2
+\sum_{j=1}^\infty \frac{1}{(1+j^3)^2} ; \sum_{j = 1}^{\infty} \frac{1}{(1 + j^3)^2}
 2t ; t+t
 2h
 |x| ; \sqrt{x^2}
@@ -185,23 +188,20 @@ def test_prose_is_not_a_list_of_options():
         is_correct("3", None)
 
 
-def test_numbers_that_skip_the_parser_get_its_keys():
-    rng = random.Random(0)
+def test_formulas_that_skip_the_parser_get_its_keys():
+    rng, skipped = random.Random(0), 0
+    shapes = ["#+#", "# - #", "(#)/(#)", "#/7", "3(#)", "2x", "xy", "x(#)", "\\frac{#}{#}", "\\sqrt{#}", "(#)^2", "-#"]
+    shapes += ["2^{#}", "# \\cdot #", "\\frac{1}{2}p", "3\\pi", "2\\frac{1}{3}", "1/2x", "(#)(#)", "x^2y", "(#)^{1/3}"]
 
-    def product():
-        parts = [rng.choice(["3", "14", "0.25"]), f"\\sqrt{{{rng.randint(2, 20)}}}", "\\pi"]
-        return "".join(part for part in parts if rng.random() < 0.6) or "7"
+    def formula(depth):
+        shape = rng.choice(shapes if depth else ["3", "14", "0.25", "\\pi ", "x", "y", "p", "e"])
+        return re.sub("#", lambda _: formula(rng.randrange(depth)), shape)
 
-    for _ in range(60):
-        text = rng.choice(["", "-"]) + rng.choice(
-            [
-                product(),
-                f"\\frac{{{product()}}}{{{product()}}}",
-                f"{product()}/8",
-                f"\\frac{{1+\\pi}}{{{product()}}} - {product()}",
-            ]
-        )
-        assert calculate(text) == (number_key(simple_value(text)), False), text
+    for text in (formula(3) for _ in range(150)):
+        if key := arithmetic_key(text):
+            skipped += 1
+            assert calculate(text) == (key, False), text
+    assert skipped > 80
 
 
 def test_a_vote_groups_alike_in_any_order_and_reads_each_answer_once(monkeypatch):
@@ -215,7 +215,7 @@ def test_a_vote_groups_alike_in_any_order_and_reads_each_answer_once(monkeypatch
         assert {frozenset(itertools.compress(answers, groups == each)) for each in groups} == expected
     asked = []
     monkeypatch.setattr("hf_bis.answers.keys.calculate", lambda text: asked.append(text) or (text, False))
-    assert vote([f"\\boxed{{q^{{{n % 50}}}}}" for n in range(101)]).supporters == [0, 50, 100] and len(asked) == 50
+    assert vote([f"\\boxed{{Q^{{{n % 50}}}}}" for n in range(101)]).supporters == [0, 50, 100] and len(asked) == 50
 
 
 def test_a_vote_by_the_users_own_key():

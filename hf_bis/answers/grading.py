@@ -1,13 +1,14 @@
 """`final_answer` and `is_correct`."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from hf_bis.answers.calculator import SECONDS
-from hf_bis.answers.choices import Choices, Options, lettered, list_in, option_named, options_of
+from hf_bis.answers.choices import LETTERS, Choices, Options, lettered, list_in, option_named, options_of
 from hf_bis.answers.keys import Meaning, meaning_of
 from hf_bis.answers.marked import marked_answer
 from hf_bis.answers.notation import MAX_ANSWER_CHARS, plain
@@ -18,6 +19,8 @@ from hf_bis.errors import InputError
 
 # From a solution's text and the gold answer to whether it is right. One that has a parameter `choices` gets those too.
 Grader = Callable[..., Any]
+
+_END_TOKEN = re.compile(r"(?:\s*(?:</s>|<eos>|<end_of_\w+>|<\|(?:im_end|eot_id|endoftext|end)\|>))+$")
 
 
 def final_answer(solution: Candidate, choices: Choices = None) -> str | None:
@@ -35,6 +38,7 @@ def final_answer(solution: Candidate, choices: Choices = None) -> str | None:
 def find_answer(solution: Candidate, options: Options) -> str | None:
     """`final_answer`, for options that are read already."""
     reply = reply_of(text_of(solution))
+    reply = reply[:-40] + _END_TOKEN.sub("", reply[-40:])
     is_marked, answer = marked_answer(reply, options)
     answer = answer if is_marked else unmarked_answer(reply, options)
     return (answer and options and option_named(answer, options)) or answer or None
@@ -60,6 +64,8 @@ def read_answer(answer: str | None, options: Options) -> Meaning | None:
         return None
     if options and (letter := option_named(answer, options)):
         return Meaning(f"option {letter}")
+    if len(letters := plain(answer)) > 1 and {*letters} <= {*LETTERS[: len(options)]}:
+        return meaning_of(", ".join(letters))
     if not (named := lettered(plain(answer))) or named[1].startswith(tuple("+-*/^=")):
         return meaning_of(answer)
     # Without the options, "(C) 40" is still the letter or the value.

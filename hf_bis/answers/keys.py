@@ -1,6 +1,8 @@
 """Reads an answer into a key that equal answers share, so that nothing has to compare pairs of formulas."""
 
 import re
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
@@ -8,12 +10,15 @@ from functools import lru_cache
 from hf_bis.answers.arithmetic import arithmetic_key
 from hf_bis.answers.calculator import calculate
 from hf_bis.answers.notation import MAX_ANSWER_CHARS, plain, split_outside_brackets
-from hf_bis.answers.numbers import MULTIPLES, is_rounded, number_key, scaled, simple_value, without_unit
+from hf_bis.answers.numbers import is_rounded, number_key, scaled, simple_value
+from hf_bis.answers.units import MULTIPLES, Unit, without_unit
 
-_MAX_PARTS, _MAX_DEPTH = 32, 3
+_MAX_PARTS, _MAX_DEPTH, _NO_UNIT = 32, 3, Unit()
 _LIST = re.compile(r"[,;] ?(?:and |or )?| and | or |\\cup\b|或|和")
 _EQUALS, _ABOUT = re.compile(r"(?<![<>!])=|\\in\b"), re.compile(r"\\approx")
 _NAME = re.compile(r"(?:m? ?\\[a-zA-Z]+ ?)?(?:[^\W\d]|[ {}']|(?<=[_{A-Za-z])\d|\\triangle)*(?:\([a-z]\))?")
+# Left of an equals sign: a calculation, or the names of a point's coordinates.
+_NO_EQUATION = re.compile(r"(?:\\[a-z]+|[^a-zA-Z\\])+|\(\w+(?:, ?\w+)+\)")
 _WORDS = re.compile(
     r"(?<![\\a-zA-Z{])(?!(?:arc)?(?:sin|cos|tan|cot|sec|csc)|log|exp|[a-z]{3}(?! ?[a-z]))[a-zA-Z]{3,}|[^\0-ϡ]"
 )
@@ -21,7 +26,8 @@ _WORDS = re.compile(
 _RANGE_OR_LONG = re.compile(r"[\d.]+%? ?- ?[\d.]+%?|-?[\d.]{50,}[1-9]")
 # An answer that leaves these open has not given their value, and finding it may never end.
 _LEFT_OPEN = re.compile(r"\\(?:sum|prod|int|lim)(?![a-z])")
-_SYNONYMS = {"true": "yes", "false": "no", "是": "yes", "否": "no", "grey": "gray", r"\infty": "oo", r"+\infty": "oo"}
+_SYNONYMS = {"true": "yes", "false": "no", "grey": "gray", r"\infty": "oo", r"+\infty": "oo"}
+_SYNONYMS |= {"是": "yes", "是的": "yes", "否": "no", "不是": "no"}
 _SYNONYMS |= {r"-\infty": "-oo", r"\mathbb{r}": "(-oo,oo)", r"\emptyset": "EmptySet", r"\varnothing": "EmptySet"}
 
 
@@ -41,7 +47,7 @@ class Meaning:
 
     key: str
     also: frozenset[str] = frozenset()
-    unit: str = ""
+    unit: Unit = _NO_UNIT
     name: str = ""
     value: Decimal | None = None
     text: str = ""
@@ -49,14 +55,16 @@ class Meaning:
 
     def matches(self, other: "Meaning") -> bool:
         """Whether both are the same answer. Their order does not matter."""
-        if self.name and other.name and self.name != other.name:
+        # One length is x to the model and AB to the book.
+        may_differ = self.value is not None and not re.fullmatch("[a-z]{2}", self.name + other.name)
+        if self.name and other.name and self.name != other.name and not may_differ:
             return bool(self.also & other.also)
         return self._reads_as(other) or other._reads_as(self)
 
     def _reads_as(self, other: "Meaning") -> bool:
-        if self.unit and other.unit and self.unit != other.unit:
+        if any(own and others and own != others for own, others in zip(self.unit, other.unit, strict=True)):
             return False
-        if self.key == other.key or (other.key in self.also and not (self.unit in MULTIPLES and other.unit)):
+        if self.key == other.key or (other.key in self.also and not (self.unit.name in MULTIPLES and other.unit.name)):
             return True
         return self.value is not None and other.value is not None and is_rounded(self.text, self.value, other.value)
 
@@ -66,6 +74,14 @@ def meaning_of(answer: str) -> Meaning:
     if len(answer) > MAX_ANSWER_CHARS:
         return Meaning(" ".join(answer.split()), gave_up=True)
     return _cached(answer)
+
+
+def vote_keys(meanings: Sequence[Meaning | None]) -> list[Hashable]:
+    """What each votes for. Equal values vote apart only where they state different units or variables."""
+    stated = [(each.key, *each.unit, each.name * each.name.islower()) if each else () for each in meanings]
+    kinds = {(own[0], at, text) for own in stated for at, text in enumerate(own) if text}
+    counts = Counter((key, at) for key, at, _ in kinds)
+    return [tuple(text for at, text in enumerate(own) if not at or counts[own[0], at] > 1) or None for own in stated]
 
 
 def text_key(text: str) -> str:
@@ -90,7 +106,7 @@ def _read(text: str, depth: int) -> Meaning:
         value = simple_value(number.replace(":", "/"))
         return Meaning(ratio[0].replace(" ", "").lstrip("0"), frozenset([number_key(value)] if value else []), unit)
     if depth and (compound := _compound(number, depth - 1)):
-        return replace(compound, unit=unit) if unit else compound
+        return replace(compound, unit=unit) if any(unit) else compound
     if text_key(number) in _SYNONYMS.values() or _is_text(number):
         return Meaning(text_key(text))
     return _formula(number, unit)
@@ -101,17 +117,17 @@ def _is_text(text: str) -> bool:
     has_no_operator = re.fullmatch(r"(?:[A-Za-z' ]|(?<=[a-z]{2})-)*|[A-Z][A-Z\d]+|\(\w\)|\d{4}-\d\d-\d\d", text)
     return bool(
         has_no_operator
-        or re.search(r"\d\)?_|\d \d|\\dots|\.\.\.", text)
+        or re.search(r"\d\)?_|(?<!_)\d \d|\\dots|\.\.\.", text)
         or _WORDS.search(re.sub(r"\\\w+\{\w+\}", "", text))
     )
 
 
-def _quantity(value: Decimal, text: str, unit: str) -> Meaning:
-    also = [number_key(scaled(value, MULTIPLES[unit]))] if unit in MULTIPLES else []
+def _quantity(value: Decimal, text: str, unit: Unit) -> Meaning:
+    also = [number_key(scaled(value, MULTIPLES[unit.name]))] if unit.name in MULTIPLES else []
     return Meaning(number_key(value), frozenset(also), unit, value=value, text=text)
 
 
-def _formula(text: str, unit: str = "") -> Meaning:
+def _formula(text: str, unit: Unit = _NO_UNIT) -> Meaning:
     key, gave_up = arithmetic_key(text), False
     if not (key or _LEFT_OPEN.search(text) or text.count("{") != text.count("}")):
         key, gave_up = calculate(text)
@@ -126,6 +142,8 @@ def _compound(text: str, depth: int) -> Meaning | None:
     parts = split_outside_brackets(text[2:-2] if is_set else text, _LIST)
     if len(parts) == 1 and text.count(r"\pm") == 1:
         parts = [parts[0].replace(r"\pm", sign) for sign in "+-"]
+    if " and " in text and re.search(r"[<>]|\\[lgn]e", text):
+        return Meaning(text_key(text))
     if 1 < len(parts) + is_set <= _MAX_PARTS and all(parts):
         return _listed([_read(part, depth) for part in parts])
     if bracketed := re.fullmatch(r"([(\[])(.*)([)\]])", text):
@@ -135,11 +153,7 @@ def _compound(text: str, depth: int) -> Meaning | None:
             key = f"{bracketed[1]}{','.join(each.key for each in read)}{bracketed[3]}"
             return Meaning(key, gave_up=any(each.gave_up for each in read))
     *lefts, right = split_outside_brackets(text, _EQUALS)
-    if (
-        lefts
-        and right
-        and (_NAME.fullmatch(lefts[0]) or not re.search(r"(?<![\\a-z])[a-z]", lefts[0]) or "(" in right[:1])
-    ):
+    if lefts and right and (_NAME.fullmatch(lefts[0]) or _NO_EQUATION.fullmatch(lefts[0])):
         return _named(lefts[0], right, depth)
     *exact, about = split_outside_brackets(text, _ABOUT)
     if exact and _NAME.fullmatch(exact[0]) and exact[0] != r"\pi":
@@ -150,13 +164,13 @@ def _compound(text: str, depth: int) -> Meaning | None:
     return None
 
 
-def _named(name: str, text: str, depth: int) -> Meaning:
-    meaning = _read(text, depth)
-    if not re.fullmatch("[a-z]", name):
+def _named(left: str, text: str, depth: int) -> Meaning:
+    meaning, name = _read(text, depth), re.sub(r"[ {}_]|^m(?= ?\\angle)", "", left)
+    if not re.fullmatch(r"(?:\\[a-z]+)?(?:[a-z]|[A-Z]{0,4})\d?'?", name):
         return meaning
-    if meaning.value is not None or not re.search(r"(?<![\\a-z])[a-z]", text):
-        return replace(meaning, name=name, also=meaning.also if meaning.unit else frozenset())
-    return replace(meaning, name=name, also=frozenset([_formula(f"{name}={text}").key]))
+    if meaning.value is not None or not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", text):
+        return replace(meaning, name=name, also=meaning.also if any(meaning.unit) else frozenset())
+    return replace(meaning, name=name, also=frozenset([_formula(f"{left}={text}").key]))
 
 
 def _listed(parts: list[Meaning]) -> Meaning:

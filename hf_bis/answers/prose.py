@@ -3,10 +3,11 @@
 import re
 
 from hf_bis.answers.choices import LETTERS, Options, lettered, option_named
+from hf_bis.answers.endings import SENTENCE_END, first_sentence, is_cut_off, is_unfinished
 from hf_bis.answers.notation import MAX_ANSWER_CHARS, plain
-from hf_bis.answers.numbers import NUMBER_WORDS, without_unit
+from hf_bis.answers.numbers import NUMBER_WORDS
+from hf_bis.answers.units import without_unit
 
-_SENTENCE_END = re.compile(r"(?<=[^\s.])(?<![ap]\.m)(?<!\b[Ff]ig)(?<!\bsq)[.!?](?:\**\s+|$|(?=[A-Z][a-z]+ ))|[。！]")
 _COURTESY = re.compile(
     r"(?i)\W*(?:I hope|hope (?:this|that)|let me know|tell me|is there anything|feel free|if you (?:have|need|want)|"
     r"(?:do|would) you|please|sure\b|thank|note\b|希望)|.*\?$|[\W_]*$"
@@ -20,39 +21,37 @@ _REFUSAL = re.compile(
 )
 _CLAIM = re.compile(r"\b(?:is|are|was|were|has|have|had|do|does|did|will|would|can)(n't| not| no| never|not)?\b")
 _UNDECIDED = re.compile(r"(?i)\b(?:I|we|you|let|to (?:determine|answer|find)|if|whether|first|step)\b")
-_DANGLING = re.compile(
-    r"(?:[-+*/=,:;(\[{^\\，：]|\\(?:times|cdot|frac|sqrt)|\b(?:an?|the|and|or|but|so|then|thus|therefore|of|to|for|with|by|"
-    r"at|on|from|than|that|which|is|are|was|be|has|have|we|it|if|as|get|gives|equals|because|since))$"
-)
 _ATOM = r"(?:\d+(?:[.,:]\d+)*|\.\d+|[π√∞]|\\[a-zA-Z]+|\b(?:sqrt|pi)\b)"
 _VALUE = re.compile(
     r"\$\$[^$]+\$\$|\$(?![\d,.]+ [a-z]{2})[^$]+\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]|[(\[] ?[-\d.]+(?:, ?[-\d.]+)+ ?[)\]]|"
-    rf"(?<![A-Za-z\d_^∠.])[-−]?\$?\(*{_ATOM}(?:{_ATOM}|[{{}}^²³°%!]|_\d|[eE]-?\d|[a-z]\b|[()](?=[\d√/])|(?<=\d)\)|"
+    rf"(?<![A-Za-z\d_^∠.])(?:[a-z] ?[<>≤≥]=? ?)?[-−]?\$?\(*{_ATOM}"
+    rf"(?:{_ATOM}|[{{}}^²³°%!]|_\d|[eE]-?\d|[a-z]\b|[()](?=[\d√/])|(?<=\d)\)|"
     r" ?[-+*/×·] ?(?=[\d√π(\\a-z](?![a-z]{2})|sqrt)|(?<=\d) (?=\d+/\d)|(?<=[/+*] )[a-z]\b)*"
     r"(?: ?(?:[ckm]?m|k?g|percent|[mb]illion|[ap]\.?m)\b)?"
 )
 _HEDGE = r"(?:(?:about|approximately|around|roughly|exactly|only|just|also|still|therefore|equal to|a total of|约) ?)*"
 _LINK = re.compile(
-    rf"(?:\b(?:is|are|was|were|be|equals?|needs?|has|have|had|gets?|gives?|costs?|leaves|leaving)\b|[=≈:：为是]|\\approx|等于)"
+    rf"(?:\b(?:is|are|was|were|be|equals?|needs?|has|have|had|gets?|gives?|costs?|pays|takes|leaves|leaving)\b|"
+    r"[=≈:：为是]|\\approx|等于)"
     rf"[*:\s]*{_HEDGE}[*\s]*"
 )
 _BOLD = re.compile(r"\*\*([^*\n]{1,80})\*\*(?!:)")
 _MENTIONED_LETTER = re.compile(
     r"\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b|\*\*([A-Z])[.*]|(?:\bis |选项?|[是为])([A-Z])\W*$"
 )
-_ASIDE = re.compile(r", which is [^\d$]*$")
+_ASIDE = re.compile(r", which is [^\d$]*$|,? (?:(?:and is |which is )?(?:attained|reached) at|when) \W*[a-z] ?=.*")
+_NAMES_A_POINT = re.compile(r"[A-Z](?: (?:is|as|with) (?!(?:the )?(?:correct|right))|[点项、和与])")
+_ROOTS = re.compile(r"\b([a-z]) ?= ?[^ ,=]+,? ?(?:or|and|或|和) ?\1 ?= ?[^ ,=]+$", re.ASCII)
 _FILLER = re.compile(r"\b(?:the|it|they|will|would|may|most|likely|probably|also) ")
 _CONCLUSION = re.compile(r"\W*(?:So|Thus|Therefore|Hence|Finally|In conclusion|Overall)\b|所以|因此|故")
 _DISPLAYED = re.compile(r"(?:\\\[|\$\$)(.*?)(?:\\\]|\$\$)", re.DOTALL)
-_NUMBER_WORD = re.compile(rf"(?:{'|'.join(NUMBER_WORDS)})\b(?! of|-)|no (?=\w)")
-_YES_OR_NO = re.compile(
-    r"(?i)\W*(?:(?:so|thus|therefore|hence|based on [^,]*), )?\**(yes|no|true|false)\**(?:[,.!:;]|$| -)"
+_NUMBER_WORD = re.compile(
+    rf"(?:{'|'.join(NUMBER_WORDS)})\b(?! of|-| thirds| quarters| \w+ths)|no (?!(?:real )?(?:solution|root))(?=\w)"
 )
-
-
-def first_sentence(text: str) -> str:
-    """Without its full stop."""
-    return _SENTENCE_END.split(text, maxsplit=1)[0].strip()
+_YES_OR_NO = re.compile(
+    r"(?i)\W*(?:(?:so|thus|therefore|hence|based on [^,]*), )?"
+    r"\**(yes|no|true|false|是的?|不是|否)\**(?:[,.!:;，。]|$| -)"
+)
 
 
 def is_value(text: str) -> bool:
@@ -65,20 +64,6 @@ def is_value(text: str) -> bool:
     )
 
 
-def is_cut_off(text: str, *, unpunctuated: bool = True) -> bool:
-    """Whether a text stops in a formula, or on a word or sign that needs more. With `unpunctuated`, in any clause."""
-    text = text.rstrip("* ")
-    if (
-        text.count("{") > text.count("}")
-        or text.count(r"\(") > text.count(r"\)")
-        or text.count(r"\[") > text.count(r"\]")
-    ):
-        return True
-    if _DANGLING.search(text[-12:]) and len(text) > 2:
-        return True
-    return unpunctuated and bool(re.search(r"(?: [a-zA-Z]+,?){4}$", text[-80:])) and len(text.split()) > 12
-
-
 def leading_value(sentence: str) -> str | None:
     """The number or formula that a sentence starts with, unless it is the subject of more."""
     sentence = re.sub(rf"^{_HEDGE}", "", sentence)
@@ -87,7 +72,9 @@ def leading_value(sentence: str) -> str | None:
     )[0]
     if is_value(clause):
         return clause
-    return value[0] if (value := _VALUE.match(clause)) and not _LINK.search(clause, value.end()) else None
+    if not (value := _VALUE.match(clause)) or _LINK.search(clause, value.end()):
+        return None
+    return clause if re.match(r" \w+ and \d", clause[value.end() :]) else value[0]
 
 
 def unmarked_answer(reply: str, options: Options) -> str | None:
@@ -97,15 +84,19 @@ def unmarked_answer(reply: str, options: Options) -> str | None:
         return None
     opening = next(filter(_says_something, reply[:MAX_ANSWER_CHARS].splitlines()), "").strip()
     listed = {named[0] for line in lines[-12:] if (named := lettered(plain(line[:12])))}
-    for line in (lines[-1], opening):
-        named = lettered(plain(line))
+    for line in (
+        (opening,)
+        if is_unfinished(lines[-1]) or (len(lines) > 1 and lines[-1].startswith(("#", "**Option")))
+        else (lines[-1], opening)
+    ):
+        named = None if _NAMES_A_POINT.match(line) else lettered(plain(line))
         if named and (not named[1] or (len(listed) < 2 and (options or len(lines) == 1))):
             return line.replace("**", "").removesuffix(".")
-    if options and len(lines) == 1 and (letter := option_named(opening, options)):
+    if options and len(lines) == 1 and not _NAMES_A_POINT.match(opening) and (letter := option_named(opening, options)):
         return letter
     if agreed := _YES_OR_NO.match(opening):
         return agreed[1]
-    if is_cut_off(lines[-1]) and not _COURTESY.match(lines[-1]):
+    if is_cut_off(lines):
         return None
     sentences = _last_sentences(lines)
     if not sentences or _REFUSAL.search(sentences[-1]):
@@ -113,7 +104,7 @@ def unmarked_answer(reply: str, options: Options) -> str | None:
     if {each.casefold() for each in options} in ({"yes", "no"}, {"true", "false"}):
         return _verdict(sentences, is_one_line=len(lines) == 1)
     last = sentences[-1]
-    is_phrase = len(last.split()) < 4 and not _LINK.search(last) and not _VALUE.search(last)
+    is_phrase = len(last.split()) < 4 and "，" not in last and not _LINK.search(last) and not _VALUE.search(last)
     if len(lines) == len(sentences) == 1 and (is_phrase or is_value(last)):
         return _result_of(last)
     return _concluded(opening, sentences, options, is_one_line=len(lines) == 1)
@@ -128,7 +119,7 @@ def _last_sentences(lines: list[str]) -> list[str]:
     """Without courtesies. A displayed formula that ends the text is one sentence."""
     if lines[-1] in (r"\]", "$$") and (displayed := _DISPLAYED.findall("\n".join(lines[-12:]))):
         return [f"$${' '.join(displayed[-1].split())}$$"]
-    sentences = (each.strip() for line in lines[-6:] for each in _SENTENCE_END.split(line))
+    sentences = (each.strip() for line in lines[-6:] for each in SENTENCE_END.split(line))
     return [each[-MAX_ANSWER_CHARS:] for each in sentences if not _COURTESY.match(each)]
 
 
@@ -139,7 +130,7 @@ def _concluded(opening: str, sentences: list[str], options: Options, *, is_one_l
         return last
     if len(sentences) > 1 and _CONCLUSION.match(sentences[-2]) and not re.search(r"\d", sentences[-1]):
         return answer_in_sentence(sentences[-2], options) or last
-    if bold := next((each for each in _SENTENCE_END.split(opening) if _BOLD.search(each, 1)), None):
+    if bold := next((each for each in SENTENCE_END.split(opening) if _BOLD.search(each, 1)), None):
         is_corrected = any(_CONCLUSION.match(each) or "=" in each for each in sentences[1:]) or "**" in sentences[-1]
         return (
             (None if is_corrected else answer_in_sentence(bold, options)) or last or answer_in_sentence(bold, options)
@@ -156,6 +147,10 @@ def answer_in_sentence(sentence: str, options: Options) -> str | None:
     letters = {"".join(each) for each in _MENTIONED_LETTER.findall(sentence)} & {*LETTERS[: len(options) or 8]}
     if len(letters) == 1 and not re.search(r"\w\([A-Z]\)|\b(?:not|incorrect|wrong)\b", sentence):
         return letters.pop()
+    if len(letters) > 1 and re.search(r"\bor\b", sentence):
+        return None
+    if roots := _ROOTS.search(sentence):
+        return roots[0]
     if options and (worded := _option_in_words(sentence, options)):
         return worded
     bold = [each for each in _BOLD.findall(sentence) if not each.endswith(":")]
@@ -210,6 +205,6 @@ def _option_in_words(sentence: str, options: Options) -> str | None:
     worded = [(_FILLER.sub("", plain(each).casefold()), letter) for each, letter in zip(options, LETTERS, strict=False)]
     for words, letter in sorted(worded, key=lambda each: -len(each[0])):
         if words in said and words not in ("yes", "no") and re.search(r"[^\W\d]{3}", words) and not is_value(words):
-            said, count = re.subn(rf"(?<!not )(?<![a-z]){re.escape(words)}[sd]?(?![a-z])", "\0", said)
+            said, count = re.subn(rf"(?<!not )(?<!n't )(?<![a-z]){re.escape(words)}[sd]?(?![a-z])", "\0", said)
             found += [letter] * bool(count)
     return found[0] if len(found) == 1 else None

@@ -17,4 +17,4 @@ def reply_of(text: str) -> str:
         text = text[closed.end() :]
     if not _OPENING.match(text):
         return text.strip()
-    return "".join(text.partition("<answer>")[1:]).strip()
+    return "".join(text.rpartition("<answer>")[1:]).strip() if text.rstrip().endswith("</answer>") else ""

@@ -21,6 +21,7 @@ _NAMED_STEP = re.compile(
 )
 _NUMBERED_LINE = re.compile(r"^ ?(?:#+ |\*\*)?\(?(\d+)(?:[.)]\**[ \t]|[、）])", re.MULTILINE)
 _BLOCK_START = re.compile(r"```|\$\$|(?<!\\)\\[\[(]|\\begin\{[A-Za-z*]{1,20}\}")
+_OPEN_FORMULA = re.compile(r"(?<!\S)\$[^$\s\d](?:[^$\n]*[^$\s])?$")
 _TABLE_BREAK = re.compile(r"(?<=\|)[ \t\r]*\n[ \t]*(?=\|)")
 _RULE = re.compile(r"[-*_= ]{3,}")
 _BARE_OPENING = re.compile(rf"(?:(?:{OPENING}|<answer>|\\\[|<\|begin_of_solution\|>)\s*)+")
@@ -96,7 +97,8 @@ def _masked(text: str) -> str:
     while start := _BLOCK_START.search(text, position):
         opening, position = start[0], start.end()
         closing = {r"\[": r"\]", r"\(": r"\)"}.get(opening) or opening.replace("begin", "end")
-        if opening in unclosed or len(unclosed) > 20:
+        is_between_formulas = opening == "$$" and _OPEN_FORMULA.search(text, max(start.start() - 80, 0), start.start())
+        if opening in unclosed or len(unclosed) > 20 or is_between_formulas:
             continue
         # Where it opens again first, this one was a slip, and must not swallow the steps in between.
         again = text.find(opening, position) if opening in (r"\[", r"\(") else -1
@@ -114,7 +116,8 @@ def _counting(pattern: re.Pattern[str], text: str) -> list[int]:
     """Where the markers start that count upward, if there are two. Others refer back, or number an inner list."""
     cuts, last = [], None
     for match in pattern.finditer(text):
-        if len(match[1]) < 6 and (last is None or int(match[1]) == last + 1):
+        starts_line = pattern is _NAMED_STEP and text[match.start() - 1 : match.start()] == "\n"
+        if len(match[1]) < 6 and (last is None or starts_line or int(match[1]) == last + 1):
             cuts.append(match.start())
             last = int(match[1])
     return cuts if len(cuts) > 1 else []

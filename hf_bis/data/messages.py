@@ -36,6 +36,9 @@ def read_messages(messages: Any, images: Sequence[Any]) -> tuple[str, list[Any]]
     if not turns or turns[-1][0] != "User":
         raise InputError("A question's messages end with the user's. Give the assistant's reply as a candidate.")
     is_dialogue = any(speaker != "User" for speaker, _ in turns)
+    # A row may name the same file in a message and in a column.
+    named = {each for each in found if isinstance(each, str)}
+    given = [each for each in given if not (isinstance(each, Mapping) and each.get("path") in named)]
     return "\n\n".join(f"{speaker}: {text}" if is_dialogue else text for speaker, text in turns), [*found, *given]
 
 

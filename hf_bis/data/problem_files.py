@@ -108,7 +108,7 @@ class ProblemReader:
         if self.separator is None and not self.keep_reasoning:
             return problem
         steps = [split_steps(each, self.separator, keep_reasoning=self.keep_reasoning) for each in problem.candidates]
-        return replace(problem, candidates=steps)
+        return replace(problem, candidates=steps, texts=problem.solutions)
 
     def _parsed(self, records: Iterable[Placed], source: str) -> list[tuple[Problem, bool]]:
         read: list[tuple[Problem, bool]] = []
@@ -179,9 +179,13 @@ def _grouped(read: Iterable[tuple[Problem, bool]], where: str) -> list[Problem]:
 
 def _merged(group: list[Problem]) -> Problem:
     lists: dict[str, Any] = {}
-    for name in ("candidates", "correct", "step_labels", "step_scores"):
+    for name in ("candidates", "texts", "correct", "step_labels", "step_scores"):
         values = [getattr(each, name) for each in group]
-        if name == "step_labels" and None in values and any(values):
-            raise InputError(f"{group[values.index(None)].name} has no step labels, unlike other rows of its question.")
+        if name == "correct" and any(values):
+            # A generation that failed was never graded.
+            values = [own or (None if any(each.steps) else [False]) for own, each in zip(values, group, strict=True)]
+        is_needed = name == "step_labels" or (name == "correct" and group[0].answer is None)
+        if is_needed and None in values and any(values):
+            raise InputError(f"{group[values.index(None)].name} has no labels, unlike other rows of its question.")
         lists[name] = None if None in values else [own for (own,) in values]
     return replace(group[0], **lists)

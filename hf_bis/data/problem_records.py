@@ -31,7 +31,7 @@ def unpacked(record: Record) -> Iterator[Record]:
         for key, each in record.items():
             yield {"id": key} | _flattened(each)
     else:
-        yield _flattened(record)
+        yield _flattened(_with_reply_as_text(record))
 
 
 def holds_rollouts(head: list[Record], columns: ColumnMap | None, *, for_reranking: bool = False) -> bool:
@@ -68,7 +68,9 @@ def parse_question(record: Record, columns: ColumnMap | None = None) -> Problem:
     lettered = [record[letter] for letter in ascii_uppercase if letter in cells.present]
     choices = cells.get("choices") or (lettered if {"A", "B"} <= {*cells.present} else None)
     if not isinstance(choices, str | list | dict | None):
-        raise ValueError(f"choices is a list of options; found {choices!r:.60}.")
+        if "choices" in (columns or {}):
+            raise ValueError(f"choices is a list of options; found {choices!r:.60}.")
+        choices = None
     question = "" if question is None else as_text(question)
     answer = known["answer"] or None
     return Problem(question, [], images, id=known["id"], source=known["source"], answer=answer, choices=choices)
@@ -91,15 +93,19 @@ def parse_problem(record: Record, columns: ColumnMap | None) -> tuple[Problem, b
         return [value] if solutions.is_one_of_many and value is not None else value
 
     # RLHFlow's `label` is a list with a flag for each candidate. Elsewhere that name means other things.
-    if isinstance(record.get("label"), list) and "correct" not in (columns or {}):
+    flags = record.get("label")
+    if isinstance(flags, list) and all(flag in (0, 1) for flag in flags) and "correct" not in (columns or {}):
         cells.names["correct"] += ("label",)
     try:
         scores = each("step_scores", list[float | None])
     except ValueError:
         # Such as one number per candidate, which is some other tool's verdict.
         scores = None
+    problem = parse_question(record, columns)
     return replace(
-        parse_question(record, columns),
+        problem,
+        answer=record.get("answer_as_given", problem.answer),
+        texts=record.get("candidate_texts"),
         candidates=solutions.candidates,
         correct=each("correct", bool | float),
         step_labels=solutions.step_labels or each("step_labels", list[Any]),
@@ -136,6 +142,21 @@ def _layout_of(record: Record, present: Collection[str], columns: ColumnMap | No
         "candidates=COLUMN, one solution's text with --column response=COLUMN, or one solution's steps with --column "
         "steps=COLUMN (columns= in Python)."
     )
+
+
+def _with_reply_as_text(record: Record) -> Record:
+    """A response may be the last of the question's messages, or messages of its own, as in TRL."""
+    for name in ("completion", "response", "messages"):
+        *asked, last = _as_list(record.get(name)) or [None]
+        if not (isinstance(last, dict) and last.get("role") == "assistant") or (name == "messages") != bool(asked):
+            continue
+        text = read_messages([last | {"role": "user"}], [])[0]
+        if name != "messages":
+            return record | {name: text}
+        # One character is a step's label.
+        if len(text.strip()) > 1 or text.isalnum():
+            return {"response": text} | record | {name: asked}
+    return record
 
 
 def _flattened(record: Record, depth: int = _MAX_DEPTH) -> Record:

@@ -32,6 +32,7 @@ class Problem:
         correct: Whether each candidate's final answer is right.
         step_labels: For each candidate, one label per step: 1 right, -1 wrong, 0 neutral.
         step_scores: For each candidate, step scores that were saved earlier.
+        texts: Each candidate as it was written, if `candidates` holds its steps. Answers are read from these.
     """
 
     question: str
@@ -46,6 +47,7 @@ class Problem:
     correct: Sequence[bool] | None = None
     step_labels: Sequence[Sequence[int]] | None = None
     step_scores: Sequence[Sequence[float]] | None = None
+    texts: Sequence[Candidate] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.candidates, str):
@@ -67,6 +69,11 @@ class Problem:
         marks = self.step_labels or (self.step_scores if self.has_probabilities else None) or ()
         counts = dict(enumerate(len(each) if hasattr(each, "__len__") else None for each in marks))
         return [split_into(candidate, counts.get(index)) for index, candidate in enumerate(self.candidates)]
+
+    @property
+    def solutions(self) -> Sequence[Candidate]:
+        """The candidates, with nothing left out by splitting them."""
+        return self.texts or self.candidates
 
     @cached_property
     def options(self) -> Options:
@@ -98,7 +105,11 @@ class Problem:
                 raise ValueError(f"{len(steps)} steps need as many labels of 1, 0 or -1; found {labels!r:.60}.")
         if any(flag not in (0, 1) for flag in self.correct or ()):
             raise ValueError(f"candidates' labels are 1 or 0; found {self.correct!r:.60}.")
-        for name, values in {"labels": self.correct, "lists of step labels": self.step_labels}.items():
+        for name, values in {
+            "labels": self.correct,
+            "texts": self.texts,
+            "lists of step labels": self.step_labels,
+        }.items():
             if values is not None and len(values) != len(self.candidates):
                 raise ValueError(f"{len(self.candidates)} candidates but {len(values)} {name}.")
         try:

@@ -82,7 +82,7 @@ def choose(problems: Sequence[Problem], rule: Rule, grader: Grader | None, key: 
         with problem.named_errors():
             scores = problem.step_scores or []
             ranking = rank_scores(scores, rule=rule)
-            ballot = Ballot(problem.candidates, scores, rule, problem.options, key)
+            ballot = Ballot(problem.solutions, scores, rule, problem.options, key)
             correct, hard_gold = _graded(problem, ballot, grader)
         best, in_order = ranking[0].index, [each.score for each in sorted(ranking, key=lambda each: each.index)]
         majority, weighted = (ballot.result(weighted=each).index for each in (False, True))
@@ -110,6 +110,6 @@ def _graded(problem: Problem, ballot: Ballot, grader: Grader | None) -> tuple[li
     if problem.answer is None or (problem.correct is not None and not grader):
         return problem.correct and list(problem.correct), 0  # type: ignore[return-value]
     if grader:
-        return [ask_grader(grader, each, problem.answer, problem.options) for each in problem.candidates], 0
+        return [ask_grader(grader, each, problem.answer, problem.options) for each in problem.solutions], 0
     gold = read_gold(problem.answer, problem.options)
     return [agrees(each, gold) for each in ballot.meanings], sum(each.gave_up for each in gold)

@@ -16,6 +16,8 @@ from hf_bis.io.atomic import check_version, write_json
 
 FORMAT_VERSION = 1
 
+_RESULTS = ("run.json", "study.json", "choices.jsonl", "metrics.json")
+
 
 class RunFolder:
     """A folder with a record named `<kind>.json`, and a journal of finished work that several processes can write.
@@ -90,7 +92,13 @@ class RunFolder:
 
 def holds_a_run(path: Path) -> bool:
     """Whether a folder holds results of ours, which must not be read as part of the data that they lie beside."""
-    return any((path / f"{kind}.json").is_file() for kind in ("run", "study")) and (path / ".lock").is_file()
+    return any((path / name).is_file() for name in _RESULTS) and (path / ".lock").is_file()
+
+
+def mark_as_results(path: Path) -> None:
+    """Make a folder count for `holds_a_run` once it has results, although nothing in it can be resumed."""
+    path.mkdir(parents=True, exist_ok=True)
+    (path / ".lock").touch()
 
 
 def _as_stored(values: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import msgspec
 import xxhash
+from PIL import Image
 from tqdm import tqdm
 
 from hf_bis.data.formats.rows import as_python
@@ -20,8 +21,9 @@ from hf_bis.data.problems import Problem
 from hf_bis.data.sources.finding import find_inputs, is_inputs
 from hf_bis.data.sources.overwriting import refuse_overwriting
 from hf_bis.errors import InputError, check_choice
-from hf_bis.images.pictures import load_image, paste_into_grid
+from hf_bis.images.pictures import load_image, paste_into_grid, read_image_bytes
 from hf_bis.io.atomic import StrPath, output_path
+from hf_bis.io.run_folder import mark_as_results
 from hf_bis.judging.pictures import PICTURES_FILE, Seen, as_scored, input_digest, pictures_of, saved_pictures
 from hf_bis.judging.runs import Run, finished_run, run_folder, saved_scores
 from hf_bis.judging.scorers import Scores, checked_scores, name_of, scores_of, threshold_of
@@ -111,6 +113,8 @@ class Job:
     def scored(self) -> Scored:
         """All problems with their scores, after scoring those that have none."""
         if self.scorer is None:
+            if self._folder:
+                mark_as_results(self._folder)
             earlier = self._earlier
             return Scored(self.problems, earlier.record() if earlier else {}, self._saved_pictures)
         scores = self.score_share(0, 1)
@@ -140,7 +144,9 @@ class Job:
                 ]
             return problems
         if not all(isinstance(each, Problem) for each in data):
-            return reader.from_records((f"Row {number}", each) for number, each in enumerate(data))
+            return reader.from_records(
+                (f"Row {number}", _with_encoded_pictures(each)) for number, each in enumerate(data)
+            )
         return [self._checked(each, number) for number, each in enumerate(data)]
 
     def _checked(self, problem: Problem, number: int) -> Problem:
@@ -182,7 +188,11 @@ class Job:
         if not (self._folder or self.default_name):
             return None
         options = {name: self.loading.get(name) for name in ("dtype", "max_length")}
-        options["on_overflow"] = self.score_options.get("on_overflow", "error")
+        others = {"on_overflow": "error"} | self.score_options
+        options["on_overflow"] = others.pop("on_overflow")
+        options["scoring_option"] = {
+            name: repr(each) for name, each in others.items() if name != "token_budget"
+        } or None
         identity = {"input": input_digest(self.problems, self._pictures), "protocol": self.protocol, **options}
         folder = run_folder(self._folder) if self._folder else None
         recorded = folder.record().get("model", "") if folder and folder.holds(identity) else ""
@@ -195,6 +205,16 @@ class Job:
         shown = map(_as_the_authors_do, problems) if self.protocol == "authors" else problems
         for problem, scores in zip(problems, scores_of(self.scorer, shown, self.score_options), strict=True):
             yield checked_scores(problem, scores)
+
+
+def _with_encoded_pictures(value: Any) -> Any:
+    """A row of Python values as a file would hold it."""
+    if isinstance(value, dict):
+        return {name: _with_encoded_pictures(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_encoded_pictures, value))
+    is_picture = isinstance(value, Image.Image) or getattr(value, "ndim", 0) == 3
+    return read_image_bytes(value) if is_picture else as_python(value)
 
 
 def _as_the_authors_do(problem: Problem) -> Problem:

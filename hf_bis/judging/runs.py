@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import xxhash
 
+from hf_bis.answers.steps import text_of
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
 from hf_bis.images.pictures import image_key
@@ -44,12 +45,12 @@ def saved_scores(folder: RunFolder) -> dict[int, Scores]:
     try:
         rows = msgspec.json.Decoder(_Row).decode_lines(folder.results.read_bytes().removeprefix(b"\xef\xbb\xbf"))
     except msgspec.DecodeError as error:
-        raise InputError(f"{folder.results} is damaged: {error}. Delete it, and score again.") from error
+        raise InputError(f"{folder.results} is damaged: {error}. Delete its folder, and score again.") from error
     scores = [_with_nan(row.step_scores) for row in rows]
     if folder.record().get("scores") not in (None, _digest(scores)):
         raise InputError(
-            f"{folder.results} does not hold the scores that this run made. Delete it and score again, or move it out "
-            "of the folder to use it as a file of its own."
+            f"{folder.results} does not hold the scores that this run made. Delete the folder and score again, or move "
+            "the file out of it to use it on its own."
         )
     return dict(enumerate(scores))
 
@@ -100,6 +101,10 @@ def _line(problem: Problem) -> bytes:
     row: dict[str, Any] = {name: getattr(problem, name) for name in ("id", "source", "question")}
     row |= {"images": list(map(image_key, problem.images)), "candidates": problem.steps}
     row |= {"choices": problem.options} if problem.choices is not None else {}
+    # A user's grader gets the same arguments from saved scores.
+    texts = list(map(text_of, problem.solutions))
+    row |= {"candidate_texts": texts} if texts != list(map(text_of, problem.steps)) else {}
+    row |= {} if isinstance(problem.answer, str | None) else {"answer_as_given": problem.answer}
     row |= {name: getattr(problem, name) for name in ("answer", "correct", "step_labels", "step_scores")}
     return (
         msgspec.json.encode(row, enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))

@@ -57,7 +57,7 @@ def name_of(scorer: Any, recorded: str, done: Callable[[], dict[int, Scores]], s
     if (fingerprint := getattr(scorer, "fingerprint", None)) is not None:
         return str(fingerprint)
     if recorded.startswith(_UNNAMED) and (earlier := {at: each for at, each in done().items() if any(each)}):
-        count = min(max(len(earlier) // _MOST_PROBES, 1), _MOST_PROBES)
+        count = min(len(earlier), _MOST_PROBES)
         probes = sorted(earlier)[:: -(len(earlier) // count)][:count]
         then, now = (
             np.concatenate([own for each in scores for own in each])

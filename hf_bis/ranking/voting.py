@@ -9,7 +9,7 @@ import numpy as np
 
 from hf_bis.answers.choices import Choices, Options, options_of
 from hf_bis.answers.grading import find_answer, read_answer, warn_of_giving_up
-from hf_bis.answers.keys import Meaning
+from hf_bis.answers.keys import Meaning, vote_keys
 from hf_bis.answers.steps import Candidate, text_of
 from hf_bis.errors import InputError
 from hf_bis.io.results import AsJson
@@ -57,7 +57,7 @@ class Ballot:
         if step_scores is not None and len(step_scores) != len(candidates):
             raise InputError(f"Got {len(candidates)} candidates but {len(step_scores)} lists of step scores.")
         self._candidates, self._options = candidates, options
-        keys = [key(text_of(each)) for each in candidates] if key else [each and each.key for each in self.meanings]
+        keys = [key(text_of(each)) for each in candidates] if key else vote_keys(self.meanings)
         self.answers = [None if each is None else str(each) for each in keys] if key else self._found
         self.gave_up = 0 if key else sum(each.gave_up for each in self.meanings if each)
         first: dict[Hashable, int] = {}

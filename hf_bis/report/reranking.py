@@ -72,6 +72,6 @@ def _candidate(problem: Problem, choice: Choice, index: int, title: str) -> dict
         "index": index,
         "score": choice.candidate_scores[index],
         "correct": choice.correct and choice.correct[index],
-        "answer": find_answer(problem.candidates[index], problem.options),
+        "answer": find_answer(problem.solutions[index], problem.options),
         "steps": shown_steps(problem, index),
     }

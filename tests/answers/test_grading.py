@@ -287,3 +287,48 @@ def test_agreement_with_the_benchmarks_own_verdicts(real_data, name, agreement, 
     )
     assert misses + inventions <= (1 - agreement) * len(rows)
     assert misses <= missed * right and inventions <= invented * (len(rows) - right)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("2n", "2n^2"),
+        ("2\\pi h", "2\\pi"),
+        ("y-1=(x-2)^2", "y=(x-2)^2"),
+        ("AB=CD", "AD=CD"),
+        ("AB=3, CD=4", "AB=4, CD=3"),
+        ("20% increase", "20% decrease"),
+        ("25°C", "25°F"),
+        ("5 m/s", "5 m/s^2"),
+        ("x>1 \\text{ and } x<3", "x>1 \\text{ or } x<3"),
+    ],
+)
+def test_near_misses_differ(first, second):
+    assert not same(first, second)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("The base is 6. So $A = 12", None),
+        ("The base is 6.\n\n**Step 3**", None),
+        ("So the radius is 5. Hmm, wait", None),
+        ("底边长为6，高为4，所以面积为", None),
+        ("Let's check.\n\n(A) 20° is too small, since", None),
+        ("Answer: (A) 20° or (C) 40°", "(A) 20° or (C) 40°"),
+        ("A is the midpoint of BC.\nSo the angle is 40°.", "C"),
+        ("Answer:\n1. Half of 80 is 40.\n2. So the angle is 40 degrees.", "C"),
+        ("**Final Answer:**\n- 40", "C"),
+        ("\\boxed{40}\n\nIf it were halved, the answer would be 20.", "C"),
+        ("**Correct option: C**\n\nIncorrect option: A", "C"),
+        ("∠B=40°，因此选项C正确。", "C"),
+        ("The largest is 40, attained at x = 20.", "C"),
+        ("Answer: C<|im_end|>", "C"),
+    ],
+)
+def test_what_only_looks_like_the_answer(text, answer):
+    assert final_answer(text, ["20°", "30°", "40°"]) == answer
+
+
+def test_a_vote_keeps_different_units_apart():
+    assert vote(["5 cm", "5 m", "6", "6 cm"]).supporters == [2, 3]

@@ -82,3 +82,8 @@ def test_saved_scores_keep_their_own_split():
 def test_too_many_steps_are_refused():
     with pytest.raises(InputError, match="10,000"):
         split_steps("\\[ a\n" * 50_000)
+
+
+def test_miscounted_steps_and_adjacent_formulas():
+    assert len(split_steps("Step 1: a\nStep 2: b\nStep 4: c\nStep 4: d")) == 4
+    assert len(split_steps("We get $a$$b$ here.\n\nNext.\n\nThen $c$$d$.")) == 3

@@ -20,7 +20,7 @@ from hf_bis import (
     step_metrics,
     vote,
 )
-from tests.samples import Scorer, png, read_jsonl, write_corpus, write_jsonl
+from tests.samples import Scorer, picture, png, read_jsonl, write_corpus, write_jsonl
 
 SCRIPT = "<script>alert(1)</script>"
 
@@ -143,3 +143,45 @@ def test_a_report_without_labels_and_with_unscored_steps(tmp_path):
     problems = [Problem("Q?", [["a"] * 99, []], step_scores=[[0.5] * 98 + [math.nan], []])]
     assert rerank(None, problems, rule="log-odds", report=tmp_path / "a.html").accuracy is None
     assert "59 more steps" in (tmp_path / "a.html").read_text(encoding="utf-8")
+
+
+def test_a_grader_gets_the_same_arguments_from_saved_scores(tmp_path):
+    problem, seen = Problem("Q?", ["<think>x</think>\nfoo;ANS=7"], answer=7), []
+    for scorer, data in ((Scorer(), [problem]), (None, tmp_path)):
+        rerank(scorer, data, tmp_path, separator=scorer and ";", grader=lambda *given: not seen.append(given))
+    assert seen == [(problem.candidates[0], 7)] * 2
+
+
+def test_a_folder_knows_other_options_and_a_scorer_that_agrees_on_one_problem(tmp_path):
+    problems = [Problem(str(number), ["a"]) for number in range(9)]
+
+    def scorer(others, **known):
+        return SimpleNamespace(score=lambda question, *_, **__: [[0.5 if question == "8" else others]], **known)
+
+    rerank(scorer(0.1), problems, tmp_path / "a")
+    with pytest.raises(InputError, match="another model"):
+        rerank(scorer(0.2), problems, tmp_path / "a")
+    rerank(scorer(0.1, fingerprint="f"), problems, tmp_path / "b", style="short")
+    with pytest.raises(InputError, match="another scoring_option"):
+        rerank(scorer(0.1, fingerprint="f"), problems, tmp_path / "b", style="long")
+
+
+def test_rows_as_users_hold_them(tmp_path):
+    asked = [{"role": "user", "content": "Q?"}]
+    replies = [[{"role": "assistant", "content": text}] for text in ("It is 7.", "8")]
+    chats = [{"messages": asked + reply, "answer": "7", "options": 4, "label": ["x"]} for reply in replies]
+    pairs = [{"prompt": asked, "completion": reply, "answer": "7"} for reply in replies]
+    for rows in (chats, pairs):
+        assert rerank(Scorer(), write_jsonl(tmp_path / "a.jsonl", rows)).choices[0].correct == [True, False]
+    rows = [{"question": "Q?", "image": picture(), "response": text, "correct": text and True} for text in ("a", None)]
+    scorer = Scorer()
+    assert rerank(scorer, rows).choices[0].correct == [True, False] and scorer.images == [picture()]
+    (tmp_path / "c.png").write_bytes(png())
+    twice = {"messages": [{"role": "user", "content": [{"image": "c.png"}]}], "image": "c.png", "response": "a"}
+    rerank(scorer, write_jsonl(tmp_path / "a.jsonl", [twice]))
+    assert len(scorer.images) == 1
+
+
+def test_results_beside_their_data_are_not_read_as_data(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"question": "Q?", "candidates": ["7"], "scores": [[0.5]], "answer": "7"}])
+    assert [rerank(None, tmp_path, tmp_path / "out").accuracy for _ in range(2)] == [1, 1]

@@ -42,7 +42,7 @@ def is_of(seed, folder):
     return [row["step_scores"] for row in read_jsonl(folder / "scores.jsonl")] == expected
 
 
-@pytest.mark.parametrize(("make", "checks"), [(named, 0), (Scorer, 2)])
+@pytest.mark.parametrize(("make", "checks"), [(named, 0), (Scorer, 8)])
 def test_a_stopped_run_is_resumed_by_its_own_scorer_only(make, checks, tmp_path):
     stopped(make, 1, tmp_path)
     with pytest.raises(InputError, match="another model"):

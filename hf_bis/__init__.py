@@ -10,6 +10,7 @@ from hf_bis.errors import InputError as InputError
 from hf_bis.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from hf_bis.annotation.annotating import annotate as annotate
     from hf_bis.answers.grading import final_answer as final_answer
     from hf_bis.answers.grading import is_correct as is_correct
     from hf_bis.answers.steps import split_steps as split_steps
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
     from hf_bis.data.problems import Problem as Problem
     from hf_bis.evaluation.step_metrics import step_metrics as step_metrics
     from hf_bis.evaluation.thresholds import best_threshold as best_threshold
+    from hf_bis.generation.loading import load_policy as load_policy
+    from hf_bis.generation.policy import Completion as Completion
+    from hf_bis.generation.policy import Policy as Policy
+    from hf_bis.generation.policy import Prompt as Prompt
     from hf_bis.hub.datasets import push_dataset as push_dataset
     from hf_bis.images.pictures import load_image as load_image
     from hf_bis.judging.evaluating import evaluate as evaluate
@@ -38,6 +43,11 @@ if TYPE_CHECKING:
     from hf_bis.training.trainer import PRMTrainer as PRMTrainer
 
 _MODULES = {
+    "annotate": "annotation.annotating",
+    "load_policy": "generation.loading",
+    "Completion": "generation.policy",
+    "Policy": "generation.policy",
+    "Prompt": "generation.policy",
     "final_answer": "answers.grading",
     "is_correct": "answers.grading",
     "split_steps": "answers.steps",

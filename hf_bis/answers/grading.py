@@ -98,13 +98,17 @@ def agrees(given: Meaning | None, gold: list[Meaning]) -> bool:
     return given is not None and any(map(given.matches, gold))
 
 
-def ask_grader(grader: Grader, solution: Candidate, answer: Any, options: Options) -> bool:
-    """The verdict of a user's own function."""
-    extra = {"choices": list(options) or None} if "choices" in inspect.signature(grader).parameters else {}
-    verdict = grader(text_of(solution), answer, **extra)
-    if verdict not in (True, False):
-        raise InputError(f"The grader returned {verdict!r:.60}; it must return True or False.")
-    return bool(verdict)
+def asking(grader: Grader) -> Callable[[Candidate, Any, Options], bool]:
+    """A user's own function, as one of a solution, the gold answer and the options."""
+    takes_choices = "choices" in inspect.signature(grader).parameters
+
+    def ask(solution: Candidate, answer: Any, options: Options) -> bool:
+        verdict = grader(text_of(solution), answer, **{"choices": list(options) or None} if takes_choices else {})
+        if verdict not in (True, False):
+            raise InputError(f"The grader returned {verdict!r:.60}; it must return True or False.")
+        return bool(verdict)
+
+    return ask
 
 
 def giving_up_note(count: int) -> str:

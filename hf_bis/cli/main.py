@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from hf_bis.cli.annotate import annotate
 from hf_bis.cli.demo import demo
 from hf_bis.cli.evaluate import evaluate
 from hf_bis.cli.rerank import rerank
@@ -45,7 +46,7 @@ def cli() -> None:
     """Curate, train and use multimodal process reward models."""
 
 
-for command in (select, train, evaluate, rerank, study, demo):
+for command in (annotate, select, train, evaluate, rerank, study, demo):
     cli.add_command(command)
 
 

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import json
 import pkgutil
 import runpy
 from collections.abc import Callable
@@ -64,6 +65,32 @@ reading_options = together(
     click.option("--split", metavar="NAME", help="Split to read, or all. By default train, and test for evaluating."),
     click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub dataset."),
 )
+
+
+splitting_options = together(
+    click.option("--on-invalid", type=click.Choice(["error", "skip"]), default="error", help="For malformed rows."),
+    click.option("--separator", metavar="TEXT", help=r"Split solutions into steps here, such as '\n\n' or '\n'."),
+    click.option("--splitter", type=FunctionType(), help="Your own function from a solution to its steps."),
+    click.option("--keep-reasoning", is_flag=True, help="Count a <think> block among the steps."),
+)
+
+
+def separator_of(options: dict[str, Any]) -> Any:
+    """What `split_steps` takes, from the `splitting_options`."""
+    if options["splitter"] and options["separator"] is not None:
+        raise click.UsageError("Give --separator or --splitter, not both.")
+    return options["splitter"] or (options["separator"] and options["separator"].replace(r"\n", "\n"))
+
+
+def json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    """The callback of an option that takes one."""
+    try:
+        value = json.loads(text) if text else None
+    except ValueError as error:
+        raise click.BadParameter(f"not valid JSON: {error}") from error
+    if not isinstance(value, dict | None):
+        raise click.BadParameter("expected a JSON object.")
+    return value
 
 
 def setting_flags(words: tuple[str, ...]) -> list[tuple[str, str]]:

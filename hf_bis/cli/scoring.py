@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from hf_bis.cli.options import READING, FunctionType, given, reading_options, together
+from hf_bis.cli.options import READING, given, reading_options, separator_of, splitting_options, together
 
 if TYPE_CHECKING:
     from hf_bis.judging.jobs import Job
@@ -21,10 +21,7 @@ scoring_options = together(
     ),
     click.option("--report", metavar="FILE", help="Write an HTML page that shows where the model was wrong."),
     reading_options,
-    click.option("--on-invalid", type=click.Choice(["error", "skip"]), default="error", help="For malformed rows."),
-    click.option("--separator", metavar="TEXT", help=r"Split solutions into steps here, such as '\n\n' or '\n'."),
-    click.option("--splitter", type=FunctionType(), help="Your own function from a solution to its steps."),
-    click.option("--keep-reasoning", is_flag=True, help="Score a <think> block too."),
+    splitting_options,
     click.option("--model-revision", metavar="REV", help="Branch, tag or commit of the model."),
     click.option(
         "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="By default bfloat16 on a GPU."
@@ -46,9 +43,7 @@ def make_job(command: str, options: dict[str, Any], protocol: Any = "standard") 
     *names, data = options["arguments"]
     if len(names) > 1:
         raise click.UsageError("Give MODEL and DATA, or only DATA with saved scores.")
-    if options["splitter"] and options["separator"] is not None:
-        raise click.UsageError("Give --separator or --splitter, not both.")
-    separator = options["splitter"] or (options["separator"] and options["separator"].replace(r"\n", "\n"))
+    separator = separator_of(options)
     reading = ReadOptions(**given(options, *READING, "on_invalid"), purpose="evaluation")
     reader = ProblemReader(reading, separator, options["keep_reasoning"], for_reranking=command == "rerank")
     model, loading = (

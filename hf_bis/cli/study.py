@@ -7,23 +7,11 @@ from typing import Any
 
 import click
 
-from hf_bis.cli.options import READING, given, reading_options
+from hf_bis.cli.options import READING, given, json_object, reading_options
 
 
 def _list_of(kind: Any) -> Any:
     return lambda context, option, text: [kind.convert(each.strip(), option, context) for each in text.split(",")]
-
-
-def _mapping(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
-    import json
-
-    try:
-        value = json.loads(text) if text else None
-    except ValueError as error:
-        raise click.BadParameter(f"not valid JSON: {error}") from error
-    if not isinstance(value, dict | None):
-        raise click.BadParameter("expected a JSON object.")
-    return value
 
 
 @click.command()
@@ -39,8 +27,8 @@ def _mapping(_context: click.Context, _option: click.Parameter, text: str | None
 @click.option("--budget", type=click.Choice(["single-pass", "matched-updates"]), default="single-pass")
 @click.option("--labels", type=click.Choice(["hard", "soft"]), default="hard")
 @click.option("--backbone", metavar="NAME", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-@click.option("--backbone-kwargs", metavar="JSON", callback=_mapping, help="Passed to from_backbone.")
-@click.option("--training-arguments", metavar="JSON", callback=_mapping, help="For the trainer student.")
+@click.option("--backbone-kwargs", metavar="JSON", callback=json_object, help="Passed to from_backbone.")
+@click.option("--training-arguments", metavar="JSON", callback=json_object, help="For the trainer student.")
 @click.option("--text-only", is_flag=True, help="Show the student no images.")
 @click.option("--cache", metavar="DIR", help="Folder for the probe's hidden states, to share between studies.")
 def study(

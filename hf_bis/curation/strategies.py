@@ -1,7 +1,7 @@
 """What a rollout is worth under each strategy, and which rollouts of a pool are kept."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Integral, Real
@@ -97,6 +97,21 @@ class Plan:
             chosen, cuts[name] = self._best(profile, values, pool)
             kept[chosen] = True
         return kept, cuts
+
+    def tie_order(self, profile: Profile) -> np.ndarray:
+        """Each rollout's place under the `hash` tie-break, as far as that does not depend on its scores."""
+        draws = np.stack([mix(profile.text, int(self.seed)), profile.prompt], axis=1)
+        return np.unique(draws, axis=0, return_inverse=True)[1].ravel()
+
+    def check_sources(self, sizes: Mapping[Any, int]) -> None:
+        """Raise if pools of these sizes are so many that one row of each is far more than the fraction."""
+        kept, wanted = sum(map(self.quota, sizes.values())), (self.fraction or 1) * sum(sizes.values())
+        if self.per_source and len(sizes) >= max(10, sum(sizes.values()) / 5) and kept > 1.5 * wanted:
+            raise InputError(
+                f"The column source has {len(sizes):,} values, such as {next(iter(sizes))!r:.60}. With at least one "
+                f"row of each, {kept:,} would be kept where the fraction asks for {wanted:,.0f}. Rank all rows "
+                "together with --overall (per_source=False), or ignore that column with --column source=."
+            )
 
     def _best(self, profile: Profile, values: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, Cut]:
         """The best of the usable rollouts at the positions `pool`, in no particular order."""

@@ -74,14 +74,9 @@ class Subset:
 
     def check_sources(self) -> None:
         """Raise if a `source` column has so many values that one row for each is far more than the fraction."""
-        sources, wanted = len(self._cuts), (self.plan.fraction or 1) * np.count_nonzero(self.profile.usable)
         files = {file.source for each in self.pool.provenance.inputs for file in each.files}
-        if sources >= max(10, len(self.kept) / 5) and len(self) > 1.5 * wanted and not files.issuperset(self._cuts):
-            raise InputError(
-                f"The column source has {sources:,} values, such as {next(iter(self._cuts))!r:.60}. With at least one "
-                f"row of each, {len(self):,} would be kept where the fraction asks for {wanted:,.0f}. Rank all rows "
-                "together with --overall (per_source=False), or ignore that column with --column source=."
-            )
+        if not files.issuperset(self._cuts):
+            self.plan.check_sources({name: len(rows) for name, rows in self.plan.pools(self.profile).items()})
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -81,8 +81,8 @@ class Summary:
             notes.append(f"Rows left out: {describe_counts(total.left_out)}.")
         if total.all.unsampled_steps:
             notes.append(
-                f"{total.all.unsampled_steps:,} steps ({total.kept.unsampled_steps:,} kept) were never sampled, "
-                "because annotation stopped early. They count as negative."
+                f"{total.all.unsampled_steps:,} steps ({total.kept.unsampled_steps:,} kept) were never sampled. "
+                "Their scores were inferred from an earlier step or from the final answer."
             )
         return [*notes, HARD_LABELS_NOTE] if self.hard_labels_only else notes
 

@@ -76,9 +76,11 @@ def parse_question(record: Record, columns: ColumnMap | None = None) -> Problem:
     return Problem(question, [], images, id=known["id"], source=known["source"], answer=answer, choices=choices)
 
 
-def parse_problem(record: Record, columns: ColumnMap | None) -> tuple[Problem, bool]:
+def parse_problem(record: Record, columns: ColumnMap | None, *, needs_solutions: bool = True) -> tuple[Problem, bool]:
     """A record as a problem, and whether other records may hold more of its candidates. Raises `ValueError`."""
     cells = _Cells(record, columns)
+    if not (needs_solutions or detect_layout(cells.present, columns, PROBLEM_LAYOUTS)):
+        return parse_question(record, columns), False
     layout, found = _layout_of(record, cells.present, columns)
     solutions: Solutions = layout.parse(*map(cells.typed, found, layout.columns.values()))
     if (

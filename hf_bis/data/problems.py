@@ -81,6 +81,11 @@ class Problem:
         return options_of(self.choices) or options_of(self.question)
 
     @property
+    def unlisted_options(self) -> Options:
+        """Those that a model has to be shown besides the question."""
+        return () if self.choices is None or options_of(self.question) else self.options
+
+    @property
     def has_probabilities(self) -> bool:
         """Whether each candidate has saved step scores, all between 0 and 1. Other tools save other numbers."""
         fit = self.step_scores is not None and len(self.step_scores) == len(self.candidates)
@@ -97,8 +102,6 @@ class Problem:
         Raises:
             ValueError: With the cause, for the caller to add the place.
         """
-        if not self.candidates:
-            raise ValueError("the problem has no candidates.")
         for steps, labels in zip(self.steps, self.step_labels or (), strict=False):
             fits = isinstance(labels, Sequence) and len(labels) == len(steps)
             if not fits or any(label not in (1, 0, -1) for label in labels):

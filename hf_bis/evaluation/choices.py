@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from hf_bis.answers.grading import Grader, agrees, ask_grader, giving_up_note, read_gold
+from hf_bis.answers.grading import Grader, agrees, asking, giving_up_note, read_gold
 from hf_bis.data.problems import Problem
 from hf_bis.evaluation.best_of_n import METHODS, AccuracyCurves, Outcome, accuracy_curves
 from hf_bis.io.results import AsJson
@@ -110,6 +110,7 @@ def _graded(problem: Problem, ballot: Ballot, grader: Grader | None) -> tuple[li
     if problem.answer is None or (problem.correct is not None and not grader):
         return problem.correct and list(problem.correct), 0  # type: ignore[return-value]
     if grader:
-        return [ask_grader(grader, each, problem.answer, problem.options) for each in problem.solutions], 0
+        ask = asking(grader)
+        return [ask(each, problem.answer, problem.options) for each in problem.solutions], 0
     gold = read_gold(problem.answer, problem.options)
     return [agrees(each, gold) for each in ballot.meanings], sum(each.gave_up for each in gold)

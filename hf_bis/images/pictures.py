@@ -18,6 +18,7 @@ from hf_bis.images.stores import Store, size_and_crc
 MAX_PIXELS = 80_000_000
 # Qwen's processor refuses sides in a ratio above 200, and others shrink the short side to nothing.
 _MAX_ASPECT = 50
+_ORIENTATION = 0x0112
 
 
 def image_name(image: ImageInput) -> str:
@@ -128,6 +129,25 @@ def load_image(image: ImageInput) -> Image.Image:
     width, height = picture.size
     size = (max(width, -(-height // _MAX_ASPECT)), max(height, -(-width // _MAX_ASPECT)))
     return picture if size == picture.size else ImageOps.pad(picture, size, color="white")
+
+
+def portable_picture(content: bytes) -> tuple[bytes, str]:
+    """A PNG or JPEG file that any program shows as `load_image` does, and which of the two it is."""
+    image = open_image(content, "(embedded)")
+    is_plain = (
+        image.mode in ("RGB", "L")
+        and not image.has_transparency_data
+        and max(image.size) <= _MAX_ASPECT * min(image.size)
+    )
+    # Asking a PNG for its EXIF would decode it.
+    if (
+        is_plain
+        and image.format in ("PNG", "JPEG")
+        and ("exif" not in image.info or image.getexif().get(_ORIENTATION, 1) == 1)
+    ):
+        return content, image.format.lower()
+    load_image(content).save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    return buffer.getvalue(), "png"
 
 
 def paste_into_grid(images: list[Image.Image], max_columns: int = 3) -> Image.Image:

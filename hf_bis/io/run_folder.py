@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from hf_bis.errors import InputError
 from hf_bis.io.atomic import check_version, write_json
 
 FORMAT_VERSION = 1
 
-_RESULTS = ("run.json", "study.json", "choices.jsonl", "metrics.json")
+_RESULTS = ("run.json", "study.json", "annotation.json", "choices.jsonl", "metrics.json")
 
 
 class RunFolder:
@@ -26,11 +26,13 @@ class RunFolder:
         path: The folder.
         kind: What messages call the run.
         results: A file in which a finished run leaves its results.
+        kept_journal: The name of a folder for a journal that is worth keeping. By default it is hidden.
     """
 
-    def __init__(self, path: Path, kind: str, results: str) -> None:
+    def __init__(self, path: Path, kind: str, results: str, kept_journal: str | None = None) -> None:
         self.path, self.results, self._kind = path, path / results, kind
-        self._record, self._journals = path / f"{kind}.json", path / ".progress"
+        self._record, self._journals = path / f"{kind}.json", path / (kept_journal or ".progress")
+        self._precious = [self.results, *[self._journals] * bool(kept_journal)]
 
     def record(self) -> dict[str, Any]:
         """What was claimed; nothing if the folder holds no run."""
@@ -46,10 +48,11 @@ class RunFolder:
     def holds(self, identity: dict[str, Any]) -> bool:
         """Whether this run has begun here. Raises if another has."""
         record, elsewhere = self.record(), "Choose another output (--output)"
-        if not record and self.results.exists():
-            raise InputError(f"{self.results} exists and is not from a {self._kind} of hf_bis. {elsewhere}.")
+        kind = f"{'an' if self._kind[0] == 'a' else 'a'} {self._kind}"
+        if not record and (found := next(filter(Path.exists, self._precious), None)):
+            raise InputError(f"{found} exists and is not from {kind} of hf_bis. {elsewhere}.")
         if changed := [key for key, value in _as_stored(identity).items() if record and record.get(key) != value]:
-            raise InputError(f"{self.path} holds a {self._kind} with another {changed[0]}. {elsewhere}, or delete it.")
+            raise InputError(f"{self.path} holds {kind} with another {changed[0]}. {elsewhere}, or delete it.")
         return bool(record)
 
     @contextmanager
@@ -72,13 +75,25 @@ class RunFolder:
         with self.claimed(identity, **facts):
             pass
 
-    def journal(self) -> Iterator[Any]:
+    @contextmanager
+    def alone(self, identity: dict[str, Any]) -> Iterator[None]:
+        """`claim`, and refuse any other process or thread that does this during the block."""
+        self.claim(identity)
+        try:
+            held = FileLock(self.path / ".running").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Another {self._kind} is running in {self.path}.") from None
+        with held:
+            yield
+
+    def journal(self, kind: Any = Any) -> Iterator[Any]:
         """The entries that any process has written."""
         for path in sorted(self._journals.glob("*.jsonl")):
-            for line in path.read_bytes().splitlines():
-                # A kill can cut off the last line, and that work is done again.
-                with suppress(msgspec.DecodeError):
-                    yield msgspec.json.decode(line)
+            with path.open("rb") as lines:
+                for line in lines:
+                    # A kill can cut off the last line, and that work is done again.
+                    with suppress(msgspec.DecodeError):
+                        yield msgspec.json.decode(line, type=kind)
 
     def open_journal(self) -> IO[bytes]:
         """A file for this process's entries, one on a line. Open it while `claimed`, so that it goes with its run."""
@@ -88,6 +103,11 @@ class RunFolder:
     def drop_journal(self) -> None:
         """Remove all entries."""
         shutil.rmtree(self._journals, ignore_errors=True)
+
+
+def annotation_folder(path: Path) -> RunFolder:
+    """The folder of an annotation, which stands for its file of rollouts."""
+    return RunFolder(path, "annotation", "rollouts.jsonl", "annotation.samples")
 
 
 def holds_a_run(path: Path) -> bool:

@@ -12,16 +12,14 @@ from typing import Any, Literal
 
 import msgspec
 import xxhash
-from PIL import Image
 from tqdm import tqdm
 
-from hf_bis.data.formats.rows import as_python
 from hf_bis.data.problem_files import ProblemReader
+from hf_bis.data.problem_inputs import read_problems
 from hf_bis.data.problems import Problem
-from hf_bis.data.sources.finding import find_inputs, is_inputs
 from hf_bis.data.sources.overwriting import refuse_overwriting
 from hf_bis.errors import InputError, check_choice
-from hf_bis.images.pictures import load_image, paste_into_grid, read_image_bytes
+from hf_bis.images.pictures import load_image, paste_into_grid
 from hf_bis.io.atomic import StrPath, output_path
 from hf_bis.io.run_folder import mark_as_results
 from hf_bis.judging.pictures import PICTURES_FILE, Seen, as_scored, input_digest, pictures_of, saved_pictures
@@ -80,7 +78,7 @@ class Job:
         self._earlier = finished_run(self.data) if isinstance(self.data, str | os.PathLike) else None
         self._folder = None if self.output is None else Path(self.output).expanduser()
         self._inputs: list[str] = []
-        self.problems = self._read(self._earlier.results if self._earlier else self.data)
+        self.problems = self._read()
         if self._folder and self._folder.exists() and not self._folder.is_dir():
             raise InputError(f"The output {self._folder} is a file; name a folder.")
         if self.scorer is None:
@@ -125,37 +123,12 @@ class Job:
             )
         return Scored(problems, self._facts | {"protocol": self.protocol})
 
-    def _read(self, data: Any) -> list[Problem]:
-        reader, data = self.reader, [data] if isinstance(data, Problem) else data
-        if isinstance(data, dict):
-            raise InputError(f"Expected a path, a Dataset or problems; got {type(data).__name__}. Pick one split.")
-        if hasattr(data, "features") and hasattr(data, "data"):
-            from hf_bis.data.dataset_rows import problems_in
-
-            return problems_in(data, reader)
-        if is_inputs(data := data if isinstance(data, str | os.PathLike) else list(data)):
-            found = find_inputs(data, reader.options)
-            self._inputs = [file.location for each in found for file in each.files]
-            problems = reader.from_files(found)
-            if self.scorer is not None and (pictures := self._saved_pictures):
-                return [
-                    replace(each, images=list(map(as_scored, each.images, own)))
-                    for each, own in zip(problems, pictures, strict=True)
-                ]
+    def _read(self) -> list[Problem]:
+        problems, self._inputs = read_problems(self._earlier.results if self._earlier else self.data, self.reader)
+        if self.scorer is None or not self._saved_pictures:
             return problems
-        if not all(isinstance(each, Problem) for each in data):
-            return reader.from_records(
-                (f"Row {number}", _with_encoded_pictures(each)) for number, each in enumerate(data)
-            )
-        return [self._checked(each, number) for number, each in enumerate(data)]
-
-    def _checked(self, problem: Problem, number: int) -> Problem:
-        lists = {name: as_python(getattr(problem, name)) for name in ("correct", "step_labels", "step_scores")}
-        problem = replace(problem, **lists, id=problem.id or f"{problem.source}-{number + 1}")
-        try:
-            return self.reader.split(problem).checked()
-        except ValueError as error:
-            raise InputError(f"{problem.name}: {error}") from None
+        pairs = zip(problems, self._saved_pictures, strict=True)
+        return [replace(each, images=list(map(as_scored, each.images, own))) for each, own in pairs]
 
     def _check_saved_scores(self) -> None:
         if lacking := next((each for each in self.problems if not each.has_probabilities), None):
@@ -205,16 +178,6 @@ class Job:
         shown = map(_as_the_authors_do, problems) if self.protocol == "authors" else problems
         for problem, scores in zip(problems, scores_of(self.scorer, shown, self.score_options), strict=True):
             yield checked_scores(problem, scores)
-
-
-def _with_encoded_pictures(value: Any) -> Any:
-    """A row of Python values as a file would hold it."""
-    if isinstance(value, dict):
-        return {name: _with_encoded_pictures(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_with_encoded_pictures, value))
-    is_picture = isinstance(value, Image.Image) or getattr(value, "ndim", 0) == 3
-    return read_image_bytes(value) if is_picture else as_python(value)
 
 
 def _as_the_authors_do(problem: Problem) -> Problem:

@@ -75,7 +75,7 @@ class MarkerFormat:
         self.processor = processor
         self.settings = settings
         self.takes_images = isinstance(processor, ProcessorMixin)
-        self._text_tokenizer = _without_control_tokens(tokenizer_of(processor).backend_tokenizer)
+        self._text_tokenizer = without_control_tokens(tokenizer_of(processor).backend_tokenizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copied tokenizer would read control tokens in text again.
@@ -143,7 +143,8 @@ class MarkerFormat:
 PROMPT_FORMATS = {"marker": MarkerFormat}
 
 
-def _without_control_tokens(original: Tokenizer) -> Tokenizer:
+def without_control_tokens(original: Tokenizer) -> Tokenizer:
+    """A copy that reads the names of control tokens as ordinary text."""
     tokenizer = copy.deepcopy(original)
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -1,0 +1,1 @@
+"""Makes Monte Carlo scores: what to sample next, and the run that keeps the samples."""

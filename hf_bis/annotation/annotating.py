@@ -1,0 +1,214 @@
+"""`annotate`."""
+
+import random
+import uuid
+import warnings
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from hf_bis.annotation.cases import Case, Judge, check_answers, make_cases
+from hf_bis.annotation.drawing import Budget
+from hf_bis.annotation.results import Annotation, Cost, full_tokens
+from hf_bis.annotation.rollouts import Writing
+from hf_bis.annotation.rows import write_rows
+from hf_bis.annotation.run import Method, Run, Scheme
+from hf_bis.annotation.samples import Samples
+from hf_bis.answers.grading import Grader
+from hf_bis.answers.steps import Separator
+from hf_bis.curation.add_bis import add_bis
+from hf_bis.curation.formula import DEFAULT_ALPHA
+from hf_bis.curation.strategies import Plan, Ties
+from hf_bis.data.cache import cache_folder
+from hf_bis.data.datasets_api import features_of
+from hf_bis.data.formats.columns import ColumnMap
+from hf_bis.data.loading import load_rollouts
+from hf_bis.data.problem_files import ProblemReader
+from hf_bis.data.problem_inputs import read_problems
+from hf_bis.data.schema import SCHEMA
+from hf_bis.data.sources.options import OnInvalid, ReadOptions
+from hf_bis.data.sources.overwriting import refuse_overwriting
+from hf_bis.errors import InputError, check_choice
+from hf_bis.generation.dispatch import dispatching
+from hf_bis.generation.policy import Policy
+from hf_bis.io.atomic import StrPath
+from hf_bis.io.run_folder import annotation_folder
+
+_MAX_CONTINUATIONS = 4096
+_DRY_RUN_PROBLEMS = (2, 32)
+
+
+def annotate(
+    problems: Any,
+    policy: Policy,
+    output: StrPath | None = None,
+    *,
+    fraction: float | None = None,
+    method: Method | None = None,
+    rollouts: int = 4,
+    continuations: int = 16,
+    max_steps: int = 12,
+    grader: Grader | None = None,
+    seed: int = 0,
+    max_tokens: int | None = None,
+    dry_run: bool = False,
+    alpha: float = DEFAULT_ALPHA,
+    ties: Ties = "hash",
+    per_source: bool = True,
+    config_name: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    images: StrPath | None = None,
+    columns: ColumnMap | None = None,
+    on_invalid: OnInvalid = "error",
+    separator: Separator = None,
+    keep_reasoning: bool = False,
+) -> Annotation:
+    """Give each step of some solutions its MC score: the share of its continuations that reach the gold answer.
+
+    `alpha`, `ties` and `per_source` are those of `select`, and the options after them those of `load_problems`.
+
+    Args:
+        problems: Questions with gold answers: a path, a Hub id, a `Dataset`, or a list of `Problem`s or dicts. One that
+            has candidates is annotated as it is.
+        policy: What `load_policy` gives, or any object with its method `complete`.
+        output: A folder for the rows and every sample. A later call reuses those, also with another method or fraction.
+            By default a new one in the `datasets` cache.
+        fraction: Keep only this share of the rollouts, by BIS.
+        method: `full` samples every step. `exact` gives the rows that `full` and then `select` would, and samples only
+            what can change them. `fast` gives hard labels for the least cost. By default `exact` with a fraction.
+        rollouts: How many solutions to write for a problem that has none.
+        continuations: How many to draw from a step.
+        max_steps: Steps of a new solution are merged until there are at most this many.
+        grader: Your own `is_correct(solution, answer)`.
+        seed: Decides the samples.
+        max_tokens: Stop before this call has generated more tokens.
+        dry_run: Annotate a few problems, write no rows, and estimate what all would cost.
+    """
+    reading = ReadOptions(config_name, split, revision, token, False, images, columns, on_invalid=on_invalid)
+    reader = ProblemReader(reading, separator, keep_reasoning, for_annotating=True)
+    plan = None if fraction is None else Plan(fraction, alpha=alpha, ties=ties, per_source=per_source)
+    scheme = make_scheme(method, continuations, Writing(rollouts, max_steps, separator, keep_reasoning), plan)
+    return Annotator(problems, reader, output, scheme, grader, seed, max_tokens, dry_run).run(policy)
+
+
+def make_scheme(method: Method | None, continuations: int, writing: Writing, plan: Plan | None) -> Scheme:
+    """Raises for options that do not fit."""
+    method = method or ("exact" if plan else "full")
+    check_choice("method", method, ("full", "exact", "fast"))
+    if method == "exact" and not plan:
+        raise InputError("The method exact finds a subset, so it needs a fraction, such as 0.1.")
+    for name, value in {
+        "continuations": continuations,
+        "rollouts": writing.count,
+        "max_steps": writing.max_steps,
+    }.items():
+        if not (isinstance(value, Integral) and 1 <= value <= _MAX_CONTINUATIONS):
+            raise InputError(f"{name} is {value!r}; it must be a whole number from 1 to {_MAX_CONTINUATIONS:,}.")
+    return Scheme(method, int(continuations), replace(writing, count=int(writing.count)), plan)
+
+
+@dataclass
+class Annotator:
+    """`annotate` in two parts. Making one refuses whatever can be refused without a policy."""
+
+    problems: Any
+    reader: ProblemReader
+    output: StrPath | None
+    scheme: Scheme
+    grader: Grader | None
+    seed: int
+    max_tokens: int | None
+    dry_run: bool
+
+    def __post_init__(self) -> None:
+        if not (self.grader is None or callable(self.grader)):
+            raise InputError("grader is a function of a solution and the gold answer.")
+        if self.max_tokens is not None and not self.max_tokens >= 0:
+            raise InputError(f"max_tokens is {self.max_tokens}; it must be at least 0.")
+        path = (
+            cache_folder() / "annotations" / uuid.uuid4().hex if self.output is None else Path(self.output).expanduser()
+        )
+        if path.exists() and not path.is_dir():
+            raise InputError(f"The output {path} is a file; name a folder.")
+        self._folder, self._judge = annotation_folder(path), Judge(self.grader)
+        self._folder.holds({"seed": int(self.seed)})
+        problems, inputs = read_problems(self.problems, self.reader)
+        refuse_overwriting(self._folder.results, inputs)
+        check_answers(problems, self._judge)
+        if plan := self.scheme.plan:
+            plan.check_sources(
+                Counter(each.source for each in problems for _ in each.candidates or range(self.scheme.writing.count))
+            )
+        self._cases = make_cases(problems)
+
+    def run(self, policy: Policy) -> Annotation:
+        """Sample what is missing, and write the rows."""
+        folder, (cases, scheme) = self._folder, self._trial() if self.dry_run else (self._cases, self.scheme)
+        budget = Budget(
+            None if self.max_tokens is None else int(self.max_tokens), getattr(policy, "max_new_tokens", None)
+        )
+        identity = {"policy": getattr(policy, "fingerprint", None), "seed": int(self.seed)}
+        with (
+            dispatching(policy, continuing=True) as dispatcher,
+            folder.alone(identity),
+            closing(Samples(folder, self._judge, int(self.seed))) as samples,
+        ):
+            run = Run(cases, scheme, samples, dispatcher, budget)
+            annotated = run.annotate()
+            refusals = [case.refusal for case in cases if case.refusal]
+            if len(refusals) == len(cases):
+                raise InputError(f"The policy refused every problem. {refusals[0]}")
+            if refusals:
+                warnings.warn(
+                    f"Left out {len(refusals):,} problems that the policy refused. {refusals[0]}", stacklevel=3
+                )
+            if budget.is_spent:
+                warnings.warn(
+                    f"Stopped at the limit of {self.max_tokens:,} tokens. Repeat the run to go on.", stacklevel=3
+                )
+            annotated = [] if self.dry_run else annotated
+            if annotated:
+                write_rows(annotated, folder.results)
+            elif not self.dry_run:
+                folder.results.unlink(missing_ok=True)
+            dataset = self._dataset(is_empty=not annotated)
+        scale, spent, seen = len(self._cases) / len(cases), samples.spent, samples.seen
+        full = round(scale * full_tokens(samples.prefixes.values(), self.scheme.limit))
+        estimate = full if self.scheme.method == "full" else round(scale * seen["tokens"])
+        return Annotation(
+            folder=str(folder.path),
+            method=self.scheme.method,
+            fraction=scheme.plan and scheme.plan.fraction,
+            problems=len(self._cases),
+            rollouts=sum(len(case.rollouts) for case in cases),
+            rows=len(annotated),
+            finished=not (budget.is_spent or self.dry_run),
+            cost=Cost(
+                spent["tokens"], spent["continuations"], spent["rollouts"], seen["tokens"] - spent["tokens"], full
+            ),
+            estimated_tokens=estimate if self.dry_run else None,
+            samples={name: seen[name] for name in ("count", "right", "unanswered", "cut_off")},
+            left_out={"refused": len(refusals), "empty": run.empty},
+            dataset=dataset,
+        )
+
+    def _trial(self) -> tuple[list[Case], Scheme]:
+        """A twentieth of the problems, ranked together. For `full`, one sample a step shows the cost of all."""
+        (least, most), scheme = _DRY_RUN_PROBLEMS, self.scheme
+        count = min(max(len(self._cases) // 20, least), most, len(self._cases))
+        scheme = replace(scheme, limit=1) if scheme.method == "full" else scheme
+        plan = scheme.plan and replace(scheme.plan, per_source=False)
+        return random.Random(self.seed).sample(self._cases, count), replace(scheme, plan=plan)
+
+    def _dataset(self, *, is_empty: bool) -> Dataset:
+        if is_empty:
+            return Dataset.from_dict({name: [] for name in SCHEMA.names}, features_of(SCHEMA))
+        dataset, plan = load_rollouts(self._folder.results), self.scheme.plan
+        return add_bis(dataset, alpha=plan.alpha) if plan else dataset

@@ -1,0 +1,167 @@
+"""Problems as annotation holds them, the beginnings of their solutions, and how a sample is graded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+
+import msgspec
+import xxhash
+from tqdm import tqdm
+
+from hf_bis.answers.grading import Grader, agrees, asking, check_gold, find_answer, read_answer, read_gold
+from hf_bis.answers.marked import marked_answer
+from hf_bis.answers.reasoning import reply_of
+from hf_bis.answers.steps import BLANK_LINE
+from hf_bis.data.problems import Problem
+from hf_bis.errors import InputError
+from hf_bis.generation.policy import Completion
+from hf_bis.images.inputs import ImageInput, public_url
+from hf_bis.images.pictures import check_image, image_name, open_image, read_image_bytes
+from hf_bis.version import __version__
+
+PICTURES_FOLDER = "rollouts.images"
+
+
+@dataclass(slots=True, eq=False)
+class Case:
+    """A problem with all that decides its samples.
+
+    Attributes:
+        key: A hash of the question, the pictures' content and the choices.
+        pictures: Where each picture goes in a run's folder. It is named for its content.
+        choices: The options that the question's text does not list.
+        refusal: Why the policy could not complete one of its prompts.
+    """
+
+    problem: Problem
+    key: int
+    pictures: list[str]
+    choices: Sequence[str]
+    rollouts: list["Rollout"] = field(default_factory=list)
+    refusal: str | None = None
+
+    def picture_bytes(self) -> list[bytes]:
+        """Raises if a file changed after the run began."""
+        with self.problem.named_errors():
+            contents = list(map(read_image_bytes, self.problem.images))
+            if [xxhash.xxh3_128_hexdigest(each) for each in contents] != [
+                PurePath(each).stem for each in self.pictures
+            ]:
+                raise InputError("its picture changed during the run. Run it again.")
+        return contents
+
+
+@dataclass(slots=True, eq=False)
+class Prefix:
+    """The first `depth` of `steps`, and what was drawn from there. In each mask, bit i stands for sample i.
+
+    Attributes:
+        key: A hash of the case and those steps.
+        drawn: The samples that are stored.
+        right: Those that reached the gold answer.
+        asked: Those that are stored or on their way.
+        tokens: What all stored ones cost.
+    """
+
+    key: int
+    case: Case
+    steps: Sequence[str]
+    depth: int
+    drawn: int = 0
+    right: int = 0
+    asked: int = 0
+    tokens: int = 0
+
+    def known(self, limit: int) -> int:
+        """How many samples from the first are stored without a gap, up to `limit`."""
+        return min((~self.drawn & (self.drawn + 1)).bit_length() - 1, limit)
+
+    def successes(self, count: int) -> int:
+        """How many of the first `count` samples are right."""
+        return (self.right & ((1 << count) - 1)).bit_count()
+
+
+@dataclass(slots=True, eq=False)
+class Rollout:
+    """A solution to annotate.
+
+    Attributes:
+        number: Its position among its case's candidates or samples.
+        prefixes: One for each step. Rollouts that begin alike share them.
+        is_right: Whether it ends in the gold answer; None if it states no answer.
+    """
+
+    case: Case
+    number: int
+    steps: Sequence[str]
+    prefixes: list[Prefix]
+    is_right: bool | None
+
+
+class Judge:
+    """Our own grader, or the user's."""
+
+    def __init__(self, grader: Grader | None) -> None:
+        self.grader, self._ask = grader, None if grader is None else asking(grader)
+
+    def name_for(self, case: Case) -> str | None:
+        """Changes whenever a verdict could. None for a user's function, of which we cannot know that."""
+        known = __version__ if self.grader is None else getattr(self.grader, "fingerprint", None)
+        return known and xxhash.xxh3_64_hexdigest(f"{known} {case.problem.answer!r}".encode())
+
+    def verdict(self, case: Case, steps: Sequence[str], completion: Completion) -> bool | None:
+        """Whether the steps and what follows them end in the gold answer. None if they state no answer."""
+        problem, rest = case.problem, completion.text
+        joint = BLANK_LINE if steps and rest[:1].strip() else ""
+        text, options = f"{BLANK_LINE.join(steps)}{joint}{rest}", problem.options
+        if self._ask:
+            with problem.named_errors():
+                return self._ask(text, problem.answer, options)
+        # Text that was cut off may end on any number.
+        if completion.finish == "length" and not marked_answer(reply_of(text), options)[1]:
+            return None
+        given = read_answer(find_answer(text, options), options)
+        return given and agrees(given, read_gold(problem.answer, options))
+
+
+def check_answers(problems: Sequence[Problem], judge: Judge) -> None:
+    """Raise unless every problem has a gold answer that can be graded against."""
+    lacking = [each for each in problems if each.answer is None or str(each.answer).strip() in ("", "nan", "[]")]
+    if lacking:
+        raise InputError(
+            f"{len(lacking):,} of {len(problems):,} problems have no gold answer; the first is {lacking[0].name}. Name "
+            'the column with --column answer=COLUMN (columns={"answer": ...}), or leave those problems out.'
+        )
+    for problem in problems if judge.grader is None else ():
+        if problem.choices is not None:
+            with problem.named_errors():
+                check_gold(problem.answer, problem.options)
+
+
+def make_cases(problems: Sequence[Problem]) -> list[Case]:
+    """Read every picture, so that a missing or broken one is found before anything is spent."""
+    cases: list[Case] = []
+    golds: dict[int, str] = {}
+    checked: dict[str, str] = {}
+    for problem in tqdm(problems, "Checking the problems", unit="problem", delay=2, leave=False):
+        with problem.named_errors():
+            # A URL is fetched once, and not for each request.
+            images = [read_image_bytes(each) if public_url(each) else each for each in problem.images]
+            pictures = [_stored_name(each, checked) for each in images]
+        if any(map(public_url, problem.images)):
+            problem = replace(problem, images=images)
+        choices = problem.unlisted_options
+        key = xxhash.xxh3_64_intdigest(msgspec.json.encode([problem.question, pictures, choices]))
+        # Verdicts are kept by the key, so the same prompt with another gold answer needs its own.
+        if golds.setdefault(key, gold := repr(problem.answer)) != gold:
+            key = xxhash.xxh3_64_intdigest(gold.encode(), key)
+        cases.append(Case(problem, key, pictures, choices))
+    return cases
+
+
+def _stored_name(image: ImageInput, checked: dict[str, str]) -> str:
+    content = read_image_bytes(image)
+    if (digest := xxhash.xxh3_128_hexdigest(content)) not in checked:
+        check_image(content, name := image_name(image))
+        checked[digest] = f"{PICTURES_FOLDER}/{digest}.{str(open_image(content, name).format).lower()}"
+    return checked[digest]

@@ -1,0 +1,121 @@
+"""Every sample that was drawn: on disk with its text, and in memory as a few bits."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import IO
+
+import msgspec
+import xxhash
+
+from hf_bis.annotation.cases import Case, Judge, Prefix
+from hf_bis.generation.policy import Completion, Finish
+from hf_bis.io.run_folder import RunFolder
+
+# llama-server takes 32 bits, and some servers a signed number.
+_SEEDS = 2**31 - 2**20
+
+
+class _Entry(msgspec.Struct):
+    """The samples of one reply, from number `first` on. `judge` names the grader and the gold answer of `right`."""
+
+    prefix: str
+    first: int
+    judge: str | None
+    right: list[bool | None]
+    tokens: list[int]
+    finish: list[Finish]
+    texts: msgspec.Raw
+
+    def completions(self) -> list[Completion]:
+        return list(map(Completion, msgspec.json.decode(self.texts), self.tokens, self.finish))
+
+
+class Samples:
+    """The samples of a run's prefixes.
+
+    Attributes:
+        solutions: The samples of each empty prefix, which are whole solutions, with their verdicts, by their numbers.
+        spent: The `tokens`, `rollouts` and `continuations` that this call drew.
+        seen: Of all samples, stored ones too: their `count` and `tokens`, and those `right`, `unanswered` or `cut_off`.
+    """
+
+    def __init__(self, folder: RunFolder, judge: Judge, seed: int) -> None:
+        self.judge, self._folder, self._seed = judge, folder, seed
+        self.prefixes: dict[int, Prefix] = {}
+        self.solutions: dict[Prefix, dict[int, tuple[Completion, bool | None]]] = {}
+        self.spent: Counter[str] = Counter()
+        self.seen: Counter[str] = Counter()
+        self._journal: IO[bytes] | None = None
+
+    def root(self, case: Case) -> Prefix:
+        """The empty prefix, whose samples are new solutions."""
+        return self.prefixes.setdefault(case.key, Prefix(case.key, case, (), 0))
+
+    def prefixes_of(self, case: Case, steps: Sequence[str]) -> list[Prefix]:
+        """The prefix that ends with each step."""
+        key, found = case.key, []
+        for depth, step in enumerate(steps, 1):
+            key = xxhash.xxh3_64_intdigest(step.encode(), key)
+            found.append(self.prefixes.get(key) or self.prefixes.setdefault(key, Prefix(key, case, steps, depth)))
+        return found
+
+    def seed_of(self, prefix: Prefix, number: int) -> int:
+        """The seed of a prefix's sample, which nothing else decides."""
+        return xxhash.xxh3_64_intdigest(str(self._seed).encode(), prefix.key) % _SEEDS + number
+
+    def recall(self) -> None:
+        """Take in what earlier runs drew from the prefixes that are known by now."""
+        for entry in self._folder.journal(_Entry):
+            prefix = self.prefixes.get(int(entry.prefix, 16))
+            if prefix is None or prefix.drawn >> entry.first & ((1 << len(entry.right)) - 1):
+                continue
+            is_current = entry.judge is not None and entry.judge == self.judge.name_for(prefix.case)
+            completions = entry.completions() if not (is_current and prefix.depth) else []
+            entry.right = entry.right if is_current else self._verdicts(prefix, completions)
+            self._take(prefix, entry, completions)
+
+    def record(self, prefix: Prefix, first: int, completions: Sequence[Completion]) -> None:
+        """Grade and store new samples. They are stored even if a user's grader raises."""
+        tokens, texts = [int(each.tokens) for each in completions], [_valid(each.text) for each in completions]
+        finish, unknown = [each.finish for each in completions], [None] * len(completions)
+        entry = _Entry(
+            f"{prefix.key:016x}", first, None, unknown, tokens, finish, msgspec.Raw(msgspec.json.encode(texts))
+        )  # type: ignore[arg-type]
+        completions = completions if prefix.depth else entry.completions()
+        try:
+            entry.right, entry.judge = self._verdicts(prefix, completions), self.judge.name_for(prefix.case)
+        finally:
+            self._journal = self._journal or self._folder.open_journal()
+            self._journal.write(msgspec.json.encode(entry) + b"\n")
+            self._journal.flush()
+        self.spent["tokens"] += sum(tokens)
+        self.spent["continuations" if prefix.depth else "rollouts"] += len(tokens)
+        self._take(prefix, entry, completions)
+
+    def close(self) -> None:
+        """Close this call's file of samples."""
+        if self._journal:
+            self._journal.close()
+
+    def _verdicts(self, prefix: Prefix, completions: Sequence[Completion]) -> list[bool | None]:
+        steps = prefix.steps[: prefix.depth]
+        return [self.judge.verdict(prefix.case, steps, each) for each in completions]
+
+    def _take(self, prefix: Prefix, entry: _Entry, completions: Sequence[Completion]) -> None:
+        mask, seen = ((1 << len(entry.right)) - 1) << entry.first, self.seen
+        prefix.drawn, prefix.asked = prefix.drawn | mask, prefix.asked | mask
+        prefix.right |= sum(1 << at for at, right in enumerate(entry.right, entry.first) if right)
+        prefix.tokens += sum(entry.tokens)
+        seen["count"] += len(entry.right)
+        seen["tokens"] += sum(entry.tokens)
+        seen["right"] += entry.right.count(True)
+        seen["unanswered"] += entry.right.count(None)
+        seen["cut_off"] += entry.finish.count("length")
+        if not prefix.depth:
+            graded = zip(completions, entry.right, strict=True)
+            self.solutions.setdefault(prefix, {}).update(enumerate(graded, entry.first))
+
+
+def _valid(text: str) -> str:
+    """A tokenizer may leave half of a surrogate pair, which JSON cannot hold."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,0 +1,159 @@
+"""Sends prompts to checked servers, from an event loop on a thread that ends with the block."""
+
+import asyncio
+import base64
+import re
+import threading
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import xxhash
+
+from hf_bis.answers.marked import marked_answer
+from hf_bis.answers.steps import BLANK_LINE
+from hf_bis.generation.dialects import Dialect
+from hf_bis.generation.endpoint import Address, Choice, Endpoint, Reply, ServerError, Usage
+from hf_bis.generation.policy import Completion, Prompt, RefusedPrompt
+from hf_bis.generation.sampling import Sampling, first_step
+from hf_bis.images.pictures import portable_picture, read_image_bytes
+
+Result = TypeVar("Result")
+
+_TOO_LONG = re.compile(r"context|max_(?:completion_)?tokens", re.IGNORECASE)
+_CHARS_A_TOKEN = 4
+
+
+class Connection:
+    """Any thread may `submit`. Once `dialects` has one for each endpoint, it completes prompts."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, endpoints: list[Endpoint], sampling: Sampling) -> None:
+        self.endpoints, self._loop, self._sampling = endpoints, loop, sampling
+        self.dialects: Sequence[Dialect] = ()
+        self._down: set[int] = set()
+        self._data_uri = lru_cache(maxsize=64)(_data_uri)
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        """Start a coroutine on the loop."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def submit(self, prompt: Prompt) -> Future[list[Completion]]:
+        """Start on a prompt. Its pictures are encoded on the caller's thread."""
+        uris = [self._data_uri(read_image_bytes(each)) for each in prompt.images]
+        return self.run(self._complete(prompt, uris))
+
+    async def _complete(self, prompt: Prompt, uris: list[str]) -> list[Completion]:
+        text, beginning = self._sampling.turns(prompt)
+        pictures = [{"type": "image_url", "image_url": {"url": uri}} for uri in uris]
+        user = [*pictures, {"type": "text", "text": text}] if uris else text
+        # A question always goes to the same server, which has its prefix in the cache.
+        home = xxhash.xxh3_64_intdigest("".join([prompt.question, *(uri[-4096:] for uri in uris)]).encode())
+        size = 1 if prompt.one_step else min(each.max_n for each in self.dialects)
+        parts = [replace(prompt, n=min(size, prompt.n - at), seed=prompt.seed + at) for at in range(0, prompt.n, size)]
+        results = await asyncio.gather(*(self._anywhere(home, part, user, beginning) for part in parts))
+        return [each for result in results for each in result]
+
+    async def _anywhere(self, home: int, prompt: Prompt, user: Any, beginning: str) -> list[Completion]:
+        while True:
+            alive = [at for at in range(len(self.endpoints)) if at not in self._down] or [0]
+            at = own if (own := home % len(self.endpoints)) in alive else alive[home % len(alive)]
+            try:
+                return await self._from(at, prompt, user, beginning)
+            except ServerError as error:
+                if error.blames_the_request or (error.status in (500, 502) and await self._is_well(at)):
+                    raise RefusedPrompt(error) from None
+                self._down.add(at)
+                if len(self._down) == len(self.endpoints):
+                    raise
+
+    async def _is_well(self, at: int) -> bool:
+        try:
+            return bool(await self.endpoints[at].chat(self.dialects[at].request("Hello.", max_tokens=1)))
+        except ServerError:
+            return False
+
+    async def _from(self, at: int, prompt: Prompt, user: Any, beginning: str) -> list[Completion]:
+        if prompt.one_step:
+            return [await self._one_step(at, prompt, user, beginning)]
+        reply = await self._ask(at, user, beginning, seed=prompt.seed, **{"n": prompt.n} if prompt.n > 1 else {})
+        completions = self._completions(at, reply, beginning)[: prompt.n]
+        if missing := prompt.n - len(completions):
+            rest = replace(prompt, n=missing, seed=prompt.seed + len(completions))
+            completions += await self._from(at, rest, user, beginning)
+        return completions
+
+    async def _one_step(self, at: int, prompt: Prompt, user: Any, beginning: str) -> Completion:
+        reply = await self._ask(at, user, beginning and beginning + BLANK_LINE, seed=prompt.seed, stop=[BLANK_LINE])
+        (step,) = self._completions(at, reply, beginning)[:1]
+        if step.text.strip():
+            return (
+                replace(step, finish="step") if step.finish == "end" and _was_stopped(reply.choices[0], step) else step
+            )
+        # A template that trims the turn makes the model begin with the blank line, at which it is stopped.
+        (rest,) = self._completions(at, await self._ask(at, user, beginning, seed=prompt.seed), beginning)[:1]
+        text, tokens = first_step(rest.text), step.tokens + rest.tokens
+        return Completion(text, tokens, "step") if text else replace(rest, tokens=tokens)
+
+    async def _ask(self, at: int, user: Any, beginning: str, **more: Any) -> Reply:
+        body = self.dialects[at].request(user, beginning, **more)
+        try:
+            return await self.endpoints[at].chat(body | {"max_tokens": self._sampling.max_new_tokens})
+        except ServerError as error:
+            if not (error.blames_the_request and _TOO_LONG.search(str(error))):
+                raise
+        # Less than the limit is left of the context, and without one the server uses what is.
+        return await self.endpoints[at].chat(body)
+
+    def _completions(self, at: int, reply: Reply, beginning: str) -> list[Completion]:
+        choices = sorted(reply.choices, key=lambda each: each.index)
+        texts = [each.text for each in choices]
+        if self.dialects[at].repeats and (beginning := beginning.strip()):
+            if not all(text.lstrip().startswith(beginning) for text in texts):
+                raise RefusedPrompt(f"{self.endpoints[at].address} changed the steps that it was to continue.")
+            texts = [text.lstrip().removeprefix(beginning) for text in texts]
+        # The count is of all samples together, so it is shared out by their lengths.
+        ends = [sum(len(text) + 1 for text in texts[:count]) for count in range(len(texts) + 1)]
+        total = (reply.usage or Usage()).completion_tokens or -(-ends[-1] // _CHARS_A_TOKEN)
+        shares = [end * total // ends[-1] for end in ends]
+        return [
+            Completion(text, after - before, "length" if each.finish_reason == "length" else "end")
+            for each, text, before, after in zip(choices, texts, shares, shares[1:], strict=False)
+        ]
+
+    async def close(self) -> None:
+        """Cancel what is in flight, and drop the connections."""
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for endpoint in self.endpoints:
+            await endpoint.close()
+
+
+@contextmanager
+def connected(addresses: Sequence[Address], sampling: Sampling, concurrency: int) -> Iterator[Connection]:
+    """A thread of its own lets this work where a loop runs already, as in a notebook."""
+    loop = asyncio.new_event_loop()
+    connection = Connection(loop, [Endpoint(each, concurrency) for each in addresses], sampling)
+    thread = threading.Thread(target=loop.run_forever, name="hf_bis", daemon=True)
+    thread.start()
+    try:
+        yield connection
+    finally:
+        connection.run(connection.close()).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def _was_stopped(choice: Choice, step: Completion) -> bool:
+    """Servers give the same reason for a stop text and for the end, and only some say which it was."""
+    return BLANK_LINE in (choice.stop_reason, choice.matched_stop) or not marked_answer(step.text, ())[1]
+
+
+def _data_uri(content: bytes) -> str:
+    content, kind = portable_picture(content)
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

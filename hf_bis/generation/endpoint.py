@@ -1,0 +1,158 @@
+"""Requests to one OpenAI-compatible server, and their failures as errors that hold no key."""
+
+import asyncio
+import os
+import re
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import httpx2
+import msgspec
+import openai
+
+from hf_bis.errors import InputError
+from hf_bis.images.inputs import public_url
+
+_GARBLED_RETRIES = 3
+
+
+class ServerError(ConnectionError):
+    """A server failed or refused, after any retries. `status` is None if it did not answer."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(str(InputError(message)))
+        self.status = status
+
+    @property
+    def blames_the_request(self) -> bool:
+        """Whether another request might succeed."""
+        return self.status in (400, 413, 422)
+
+
+class _Message(msgspec.Struct):
+    content: str | None = None
+
+
+class Choice(msgspec.Struct):
+    """One sample of a reply. vLLM and SGLang name the text that stopped it."""
+
+    message: _Message
+    index: int = 0
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    matched_stop: str | int | None = None
+
+    @property
+    def text(self) -> str:
+        """Empty if the length limit came before any reply."""
+        return self.message.content or ""
+
+
+class Usage(msgspec.Struct):
+    """0 where the server does not say."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Reply(msgspec.Struct):
+    """What we read of a chat completion."""
+
+    choices: list[Choice]
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a server is, and how to talk to it."""
+
+    url: str = field(repr=False)
+    api_key: str | None = field(repr=False)
+    max_retries: int
+    timeout: float
+
+    def __str__(self) -> str:
+        return str(public_url(self.url))
+
+    def scrubbed(self, text: str) -> str:
+        """A server's words without our secrets, which some repeat, whole or in part."""
+        parts = urlsplit(self.url)
+        secrets = [self.api_key, parts.password, *(value for _, value in parse_qsl(parts.query))]
+        for secret in filter(None, secrets):
+            text = text.replace(secret, "***")
+        return re.sub(r"\bsk-[\w*-]+", "***", text)[:400]
+
+
+class Endpoint:
+    """Lives on one event loop. Each request in flight has a client with one connection, as pools of many are slow."""
+
+    def __init__(self, address: Address, concurrency: int) -> None:
+        self.address, self._slots = address, asyncio.Semaphore(concurrency)
+        self._idle: list[openai.AsyncOpenAI] = []
+        self._tls: ssl.SSLContext = httpx2.create_ssl_context()
+
+    async def models(self, *, patient: bool) -> list[str]:
+        """The names that the server lists."""
+        async with self._client() as client:
+            options: Any = {} if patient else {"max_retries": 0}
+            response = await client.get("/models", cast_to=httpx2.Response, options=options)
+        try:
+            return [each["id"] for each in msgspec.json.decode(response.content)["data"]]
+        except (msgspec.DecodeError, KeyError, TypeError):
+            raise ServerError(f"{self.address} is not an OpenAI-compatible API, which ends in /v1.", 404) from None
+
+    async def chat(self, body: dict[str, Any]) -> Reply:
+        """Post a chat completion. The client retries rate limits, server errors and lost connections."""
+        content = msgspec.json.encode(body)
+        for attempt in range(_GARBLED_RETRIES + 1):
+            await asyncio.sleep(0.25 * attempt**2)
+            async with self._client() as client:
+                response = await client.post("/chat/completions", cast_to=httpx2.Response, content=content)
+            try:
+                reply = msgspec.json.decode(response.content, type=Reply)
+            except msgspec.DecodeError:
+                continue
+            if reply.choices and not any(each.finish_reason in ("abort", "error") for each in reply.choices):
+                return reply
+        raise ServerError(f"{self.address} gave no whole reply: {self.address.scrubbed(response.text)}", 502)
+
+    async def close(self) -> None:
+        """Drop the connections."""
+        while self._idle:
+            await self._idle.pop().close()
+
+    @asynccontextmanager
+    async def _client(self) -> AsyncIterator[openai.AsyncOpenAI]:
+        address = self.address
+        async with self._slots:
+            client = self._idle.pop() if self._idle else self._new_client()
+            try:
+                yield client
+            except openai.APIStatusError as error:
+                words = address.scrubbed(error.response.text)
+                raise ServerError(f"{address} answered {error.status_code}: {words}", error.status_code) from None
+            except openai.APIConnectionError as error:
+                cause = address.scrubbed(str(error.__cause__ or "") or str(error))
+                raise ServerError(f"{address} does not answer: {cause}") from None
+            finally:
+                self._idle.append(client)
+
+    def _new_client(self) -> openai.AsyncOpenAI:
+        address, (url, _, query) = self.address, self.address.url.partition("?")
+        return openai.AsyncOpenAI(
+            base_url=url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1",
+            api_key=address.api_key or "none",
+            default_query=dict(parse_qsl(query)),
+            max_retries=address.max_retries,
+            timeout=httpx2.Timeout(address.timeout, connect=30),
+            http_client=openai.DefaultAsyncHttpxClient(verify=self._tls),
+        )
+
+
+def key_from_environment() -> str | None:
+    """The key that OpenAI's own client would send."""
+    return os.environ.get("OPENAI_API_KEY")

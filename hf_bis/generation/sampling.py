@@ -1,0 +1,71 @@
+"""How both of our policies word a problem and sample its solutions."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Literal
+
+from hf_bis.answers.choices import LETTERS
+from hf_bis.answers.steps import BLANK_LINE
+from hf_bis.errors import InputError, check_choice
+from hf_bis.generation.policy import Prompt
+
+StepsIn = Literal["auto", "assistant", "user"]
+
+INSTRUCTION = (
+    "Solve this step by step, and leave a blank line between steps. End with a line of the form "
+    '"Answer: \\boxed{...}" that holds only the final answer, or the letter of the right option.'
+)
+
+_STEPS_SO_FAR = "A solution begins with the steps below. Do not repeat or correct them. Write only the rest of it."
+_FIRST_STEP = re.compile(r"\s*\S.*?(?=\n\s*\n)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """All that decides which completions a model gives. See `load_policy`."""
+
+    instruction: str = INSTRUCTION
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 50
+    max_new_tokens: int = 4096
+    steps_in: StepsIn = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("steps_in", self.steps_in, ("auto", "assistant", "user"))
+        if not (self.temperature >= 0 and 0 < self.top_p <= 1):
+            raise InputError("temperature is at least 0, and top_p above 0 and at most 1.")
+        if not (isinstance(self.top_k, Integral) and isinstance(self.max_new_tokens, Integral)):
+            raise InputError("top_k and max_new_tokens are whole numbers.")
+        if self.top_k < 0 or self.max_new_tokens < 1:
+            raise InputError("top_k is at least 0, which is no limit, and max_new_tokens at least 1.")
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """Equal for settings that give the same samples."""
+        return vars(self) | {
+            "temperature": float(self.temperature),
+            "top_p": float(self.top_p),
+            "steps_in": self.steps_in == "user",
+        }
+
+    def turns(self, prompt: Prompt) -> tuple[str, str]:
+        """The user's text, and the beginning of the assistant's."""
+        # The pictures come first, and a server would take these tags for further ones.
+        question = with_choices(prompt.question.replace("<image>", "").strip(), prompt.choices)
+        parts, steps = [question, self.instruction], BLANK_LINE.join(prompt.steps).rstrip()
+        if steps and self.steps_in == "user":
+            parts, steps = [*parts, _STEPS_SO_FAR, steps], ""
+        return BLANK_LINE.join(filter(None, parts)), steps
+
+
+def with_choices(question: str, choices: Sequence[str]) -> str:
+    """The question with each option on a line of its own."""
+    return "\n".join([question, *(f"({letter}) {text}" for letter, text in zip(LETTERS, choices, strict=False))])
+
+
+def first_step(text: str) -> str | None:
+    """The text up to the blank line that ends its first step. None if there is none yet."""
+    return match[0] if (match := _FIRST_STEP.match(text)) else None

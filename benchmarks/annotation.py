@@ -3,7 +3,7 @@
 python -m benchmarks.annotation server [--problems N]
 python -m benchmarks.annotation planning ROLLOUTS...
 
-The server is a stand-in in another process, which answers in 200 ms. Planning uses a policy and a grader that take no time.
+The server is a stand-in in another process, which answers in 200 ms. Planning uses a policy that takes no time.
 """
 
 import argparse

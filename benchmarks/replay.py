@@ -83,7 +83,7 @@ def by_rule(rule: Callable[[Probe, int], int], replay: Replay, rows: list[dict])
     return tokens, labels
 
 
-def measure(replay: Replay, seed: int) -> dict[str, tuple[float, float]]:
+def measure(replay: Replay, seed: int, fractions: Sequence[float] = (0.1, 0.25)) -> dict[str, tuple[float, float]]:
     """Each way's saving against 16 samples a step, and the share of its labels that equal those of `full`."""
     with tempfile.TemporaryDirectory() as folder:
 
@@ -94,7 +94,7 @@ def measure(replay: Replay, seed: int) -> dict[str, tuple[float, float]]:
         rows = full.dataset.to_list()
         found = {"full": (full.cost.tokens, labels_of(rows)), "fast": (fast.cost.tokens, labels_of(fast.dataset))}
         found |= {"SCAN's rule": by_rule(scan, replay, rows), "bisection": by_rule(bisection, replay, rows)}
-        for fraction in (0.1, 0.25):
+        for fraction in fractions:
             exact = run(f"exact{fraction}", fraction=fraction)
             assert exact.dataset.to_list() == select(full.dataset, fraction).dataset.to_list()
             found[f"exact, {fraction:.0%}"] = (exact.cost.tokens, labels_of(rows))

@@ -8,6 +8,9 @@ import zipfile
 import numpy as np
 from PIL import Image
 
+from benchmarks.stand_in import continuation
+from hf_bis import Completion, Problem
+
 
 def picture(seed=0, size=(80, 60)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
@@ -131,3 +134,27 @@ class Scorer:
         self.before(self.calls)
         self.calls, self.images = self.calls + 1, images
         return [[random.Random(f"{self.seed}{question}{step}").random() for step in each] for each in candidates]
+
+
+class Counting:
+    """A `Policy` with the stand-in server's model. It raises `failure` in place of reply number `fails_at`."""
+
+    def __init__(self, slip=0.25, fails_at=None, failure=KeyboardInterrupt):
+        self.slip, self.fails_at, self.failure = slip, fails_at, failure
+        self.prompts, self.tokens = [], 0
+
+    def complete(self, prompts):
+        for prompt in prompts:
+            if len(self.prompts) == self.fails_at:
+                raise self.failure
+            texts = [continuation(list(prompt.steps), prompt.seed + j, self.slip) for j in range(prompt.n)]
+            self.prompts.append(prompt)
+            self.tokens += sum(len(text.split(" ")) for text in texts)
+            yield [Completion(text, len(text.split(" "))) for text in texts]
+
+    def draws(self):
+        return [(each.question, *each.steps, each.seed + j) for each in self.prompts for j in range(each.n)]
+
+
+def counting_problems(count=6, **fields):
+    return [Problem(f"Count to three, number {number}.", answer=3, **fields) for number in range(count)]

@@ -185,7 +185,7 @@ class Annotator:
         return Annotation(
             folder=str(folder.path),
             method=self.scheme.method,
-            fraction=scheme.plan and scheme.plan.fraction,
+            fraction=scheme.plan.fraction if scheme.plan else None,
             problems=len(self._cases),
             rollouts=sum(len(case.rollouts) for case in cases),
             rows=len(annotated),

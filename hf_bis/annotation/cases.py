@@ -121,7 +121,7 @@ class Judge:
         if completion.finish == "length" and not marked_answer(reply_of(text), options)[1]:
             return None
         given = read_answer(find_answer(text, options), options)
-        return given and agrees(given, read_gold(problem.answer, options))
+        return None if given is None else agrees(given, read_gold(problem.answer, options))
 
 
 def check_answers(problems: Sequence[Problem], judge: Judge) -> None:

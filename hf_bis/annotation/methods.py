@@ -16,7 +16,7 @@ class Scores(NamedTuple):
 
 def next_count(known: int, limit: int) -> int:
     """How many samples to have next. One at a time would cost the fewest tokens, and the most round trips."""
-    return min(known + max(known // 2, 1), limit)
+    return known + max(min(known, limit - known) // 2, 1)
 
 
 def full_task(case: Case, limit: int) -> Task:

@@ -131,7 +131,7 @@ def policy_trouble(seen: Mapping[str, int]) -> str | None:
     """What is wrong with a policy that gave these samples, if anything is."""
     count = seen["count"]
     if seen["cut_off"] > _MOSTLY * count:
-        return f"{seen['cut_off']:,} of the policy's {count:,} samples were cut off. Raise max_new_tokens (--max-new-tokens)."
+        return f"{seen['cut_off']:,} of the policy's {count:,} samples were cut off. Raise its limit of new tokens."
     if seen["unanswered"] > _MOSTLY * count:
         return (
             f"{seen['unanswered']:,} of the policy's {count:,} samples state no readable answer, and count as wrong. "

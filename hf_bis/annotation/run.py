@@ -1,4 +1,4 @@
-"""One call of `annotate`: new solutions first, which are cheap and show how the policy does, then the method's samples."""
+"""One call of `annotate`: first new solutions, which are cheap and show how the policy does, then continuations."""
 
 import time
 import warnings

@@ -77,10 +77,8 @@ class Samples:
     def record(self, prefix: Prefix, first: int, completions: Sequence[Completion]) -> None:
         """Grade and store new samples. They are stored even if a user's grader raises."""
         tokens, texts = [int(each.tokens) for each in completions], [_valid(each.text) for each in completions]
-        finish, unknown = [each.finish for each in completions], [None] * len(completions)
-        entry = _Entry(
-            f"{prefix.key:016x}", first, None, unknown, tokens, finish, msgspec.Raw(msgspec.json.encode(texts))
-        )  # type: ignore[arg-type]
+        finish, encoded = [each.finish for each in completions], msgspec.Raw(msgspec.json.encode(texts))
+        entry = _Entry(f"{prefix.key:016x}", first, None, [None for _ in texts], tokens, finish, encoded)
         completions = completions if prefix.depth else entry.completions()
         try:
             entry.right, entry.judge = self._verdicts(prefix, completions), self.judge.name_for(prefix.case)

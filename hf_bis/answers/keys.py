@@ -78,7 +78,9 @@ def meaning_of(answer: str) -> Meaning:
 
 def vote_keys(meanings: Sequence[Meaning | None]) -> list[Hashable]:
     """What each votes for. Equal values vote apart only where they state different units or variables."""
-    stated = [(each.key, *each.unit, each.name * each.name.islower()) if each else () for each in meanings]
+    stated: list[tuple[str, ...]] = [
+        (each.key, *each.unit, each.name * each.name.islower()) if each else () for each in meanings
+    ]
     kinds = {(own[0], at, text) for own in stated for at, text in enumerate(own) if text}
     counts = Counter((key, at) for key, at, _ in kinds)
     return [tuple(text for at, text in enumerate(own) if not at or counts[own[0], at] > 1) or None for own in stated]

@@ -23,7 +23,8 @@ def read_problems(data: Any, reader: ProblemReader) -> tuple[list[Problem], list
         from hf_bis.data.dataset_rows import problems_in
 
         return problems_in(data, reader), []
-    if not (data := data if isinstance(data, str | os.PathLike) else list(data)):
+    data = [data] if isinstance(data, str | os.PathLike) else list(data)
+    if not data:
         raise InputError("There are no problems.")
     if is_inputs(data):
         found = find_inputs(data, reader.options)

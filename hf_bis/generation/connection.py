@@ -57,14 +57,18 @@ class Connection:
         return [each for result in results for each in result]
 
     async def _anywhere(self, home: int, prompt: Prompt, user: Any, beginning: str) -> list[Completion]:
+        has_failed_while_well = False
         while True:
             alive = [at for at in range(len(self.endpoints)) if at not in self._down] or [0]
             at = own if (own := home % len(self.endpoints)) in alive else alive[home % len(alive)]
             try:
                 return await self._from(at, prompt, user, beginning)
             except ServerError as error:
-                if error.blames_the_request or (error.status in (500, 502) and await self._is_well(at)):
+                is_well = error.status in (500, 502) and await self._is_well(at)
+                if error.blames_the_request or (is_well and has_failed_while_well):
                     raise RefusedPrompt(error) from None
+                if has_failed_while_well := is_well:
+                    continue
                 self._down.add(at)
                 if len(self._down) == len(self.endpoints):
                     raise

@@ -34,7 +34,7 @@ class Batches:
     def __init__(self, policy: Policy) -> None:
         self.width, self._policy = getattr(policy, "concurrency", _BATCH), policy
         self._waiting: deque[tuple[Any, Prompt]] = deque()
-        self._decoded = lru_cache(maxsize=16)(load_image)
+        self._decoded: Any = lru_cache(maxsize=16)(load_image)
 
     def send(self, tag: Any, prompt: Prompt) -> None:
         """Its images are the bytes of their files."""
@@ -102,7 +102,7 @@ def dispatching(policy: Policy, *, continuing: bool) -> Iterator[Dispatcher]:
 
 
 def _checked(completions: Any, prompt: Prompt) -> list[Completion]:
-    given = [completions] if isinstance(completions, str | Completion) else list(completions)
+    given: list[Any] = [completions] if isinstance(completions, str | Completion) else list(completions)
     for each in given:
         is_sound = isinstance(each, Completion) and isinstance(each.text, str) and isinstance(each.tokens, Integral)
         if not is_sound or each.finish not in ("end", "step", "length"):

@@ -47,7 +47,7 @@ class _Computed:
 
 
 class LocalPolicy:
-    """Computes a question and its pictures once for all its prompts in a row, and a prompt's steps once for its samples."""
+    """Computes a question and its pictures once for its prompts in a row, and a prompt's steps once for its samples."""
 
     def __init__(
         self,

@@ -68,8 +68,8 @@ class ServerPolicy:
         for address, dialect in zip(self._addresses, self._dialects, strict=True):
             if continuing and dialect.obstacle and self._sampling.steps_in != "user":
                 raise InputError(
-                    f"{address} {dialect.obstacle}. Its continuations would not follow from the steps. Use vLLM, SGLang "
-                    'or llama-server, or ask for the rest in the user\'s turn with --steps-in user (steps_in="user").'
+                    f"{address} {dialect.obstacle}. Its continuations would not follow from the steps. Use vLLM, "
+                    'SGLang or llama-server, or give them in the user\'s turn with --steps-in user (steps_in="user").'
                 )
         with connected(self._addresses, self._sampling, self._each) as connection:
             connection.dialects = self._dialects

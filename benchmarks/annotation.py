@@ -1,6 +1,6 @@
 """How busy annotation keeps a server, and how its own time and memory grow.
 
-python -m benchmarks.annotation server [--problems N]
+python -m benchmarks.annotation server [--problems N] [--seconds S]
 python -m benchmarks.annotation planning ROLLOUTS...
 
 The server is a stand-in in another process, which answers in 200 ms. Planning uses a policy that takes no time.
@@ -26,9 +26,9 @@ from hf_bis import Completion, Problem, Prompt, annotate, load_policy
 METHODS = ({"method": "full"}, {"method": "exact", "fraction": 0.1}, {"method": "fast"})
 
 
-def serve(pipe: Connection) -> None:
+def serve(pipe: Connection, seconds: float) -> None:
     """Send the URL, then, until told to stop, the number of requests in flight every 50 ms."""
-    with StandIn(seconds=0.2) as server:
+    with StandIn(seconds=seconds) as server:
         pipe.send(server.url)
         counts = []
         while not pipe.poll(0.05):
@@ -43,12 +43,12 @@ def picture(seed: int) -> bytes:
     return buffer.getvalue()
 
 
-def time_server(count: int) -> None:
+def time_server(count: int, seconds: float) -> None:
     """Each method, from a new folder."""
     problems = [Problem(f"Count to three, number {n}.", images=[picture(n)], answer=3) for n in range(count)]
     for options in METHODS:
         ours, theirs = multiprocessing.Pipe()
-        (process := multiprocessing.Process(target=serve, args=(theirs,))).start()
+        (process := multiprocessing.Process(target=serve, args=(theirs, seconds))).start()
         policy = load_policy(ours.recv())
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
@@ -96,10 +96,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["server", "planning"])
     parser.add_argument("rollouts", nargs="*", type=int, default=[56_500, 565_000])
-    parser.add_argument("--problems", type=int, default=2000)
+    parser.add_argument("--problems", type=int, default=500)
+    parser.add_argument("--seconds", type=float, default=0.2)
     options = parser.parse_args()
     if options.what == "server":
-        return time_server(options.problems)
+        return time_server(options.problems, options.seconds)
     for rollouts in options.rollouts:
         with ProcessPoolExecutor(1) as pool:
             print(pool.submit(plan, rollouts).result(), flush=True)

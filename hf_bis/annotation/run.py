@@ -1,9 +1,11 @@
 """One call of `annotate`: first new solutions, which are cheap and show how the policy does, then continuations."""
 
+import gc
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -131,7 +133,7 @@ class Run:
 
     def _draw(self, title: str, next_task: Callable[[], Task | None], total: int, done: Callable[[], int]) -> None:
         self._title, self._done, self._full_at = title, done, 0.0
-        with tqdm(desc=title, total=total, delay=2, leave=False, smoothing=0) as self._bar:
+        with tqdm(desc=title, total=total, delay=2, leave=False, smoothing=0) as self._bar, _heap_frozen():
             self._drawer.run(next_task)
 
     def _after_reply(self) -> None:
@@ -154,3 +156,15 @@ class Run:
         if not self._has_warned and seen["count"] >= at_least and (trouble := policy_trouble(seen)):
             self._has_warned = True
             warnings.warn(trouble, stacklevel=2)
+
+
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """A full collection walks every prefix, and no request goes out meanwhile. A program's own freeze is left alone."""
+    if is_ours := not gc.get_freeze_count():
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()

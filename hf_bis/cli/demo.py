@@ -11,7 +11,7 @@ import click
 @click.option("--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="Folder to write.")
 @click.option("--seed", type=click.IntRange(0), default=0)
 def demo(output: Path, seed: int) -> None:
-    """Select, train, load and rerank on a small drawn task, in minutes on a CPU."""
+    """Annotate, select, train, load and rerank on a small drawn task, in minutes on a CPU."""
     from hf_bis.errors import require_train_extra
 
     require_train_extra()

@@ -52,6 +52,8 @@ class Connection:
         # A question always goes to the same server, which has its prefix in the cache.
         home = xxhash.xxh3_64_intdigest("".join([prompt.question, *(uri[-4096:] for uri in uris)]).encode())
         size = 1 if prompt.one_step else min(each.max_n for each in self.dialects)
+        if prompt.n <= size:
+            return await self._anywhere(home, prompt, user, beginning)
         parts = [replace(prompt, n=min(size, prompt.n - at), seed=prompt.seed + at) for at in range(0, prompt.n, size)]
         results = await asyncio.gather(*(self._anywhere(home, part, user, beginning) for part in parts))
         return [each for result in results for each in result]

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -88,12 +87,23 @@ class Address:
 
 
 class Endpoint:
-    """Lives on one event loop. Each request in flight has a client with one connection, as pools of many are slow."""
+    """Lives on one event loop."""
 
     def __init__(self, address: Address, concurrency: int) -> None:
+
         self.address, self._slots = address, asyncio.Semaphore(concurrency)
-        self._idle: list[openai.AsyncOpenAI] = []
-        self._tls: ssl.SSLContext = httpx2.create_ssl_context()
+        url, _, query = address.url.partition("?")
+        limits = httpx2.Limits(max_connections=concurrency, max_keepalive_connections=concurrency, keepalive_expiry=4)
+        self._openai = openai.AsyncOpenAI(
+            base_url=url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1",
+            api_key=address.api_key or "none",
+            default_query=dict(parse_qsl(query)),
+            max_retries=address.max_retries,
+            timeout=httpx2.Timeout(address.timeout, connect=30),
+            # The default transport's time for a request grows with the number of connections.
+            http_client=openai.DefaultAioHttpClient(limits=limits),
+        )
+        self._chat_url = str(self._openai.base_url.join("chat/completions"))
 
     async def models(self, *, patient: bool) -> list[str]:
         """The names that the server lists."""
@@ -109,9 +119,10 @@ class Endpoint:
         """Post a chat completion. The client retries rate limits, server errors and lost connections."""
         content = msgspec.json.encode(body)
         for attempt in range(_GARBLED_RETRIES + 1):
-            await asyncio.sleep(0.25 * attempt**2)
+            if attempt:
+                await asyncio.sleep(0.25 * attempt**2)
             async with self._client() as client:
-                response = await client.post("/chat/completions", cast_to=httpx2.Response, content=content)
+                response = await client.post(self._chat_url, cast_to=httpx2.Response, content=content)
             try:
                 reply = msgspec.json.decode(response.content, type=Reply)
             except msgspec.DecodeError:
@@ -122,35 +133,20 @@ class Endpoint:
 
     async def close(self) -> None:
         """Drop the connections."""
-        while self._idle:
-            await self._idle.pop().close()
+        await self._openai.close()
 
     @asynccontextmanager
     async def _client(self) -> AsyncIterator[openai.AsyncOpenAI]:
         address = self.address
         async with self._slots:
-            client = self._idle.pop() if self._idle else self._new_client()
             try:
-                yield client
+                yield self._openai
             except openai.APIStatusError as error:
                 words = address.scrubbed(error.response.text)
                 raise ServerError(f"{address} answered {error.status_code}: {words}", error.status_code) from None
             except openai.APIConnectionError as error:
                 cause = address.scrubbed(str(error.__cause__ or "") or str(error))
                 raise ServerError(f"{address} does not answer: {cause}") from None
-            finally:
-                self._idle.append(client)
-
-    def _new_client(self) -> openai.AsyncOpenAI:
-        address, (url, _, query) = self.address, self.address.url.partition("?")
-        return openai.AsyncOpenAI(
-            base_url=url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1",
-            api_key=address.api_key or "none",
-            default_query=dict(parse_qsl(query)),
-            max_retries=address.max_retries,
-            timeout=httpx2.Timeout(address.timeout, connect=30),
-            http_client=openai.DefaultAsyncHttpxClient(verify=self._tls),
-        )
 
 
 def key_from_environment() -> str | None:

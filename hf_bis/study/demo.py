@@ -1,4 +1,4 @@
-"""The whole path on a CPU: make rollouts, select, train, save, load and rerank."""
+"""The whole path on a CPU: annotate, select, train, save, load and rerank."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
+from hf_bis.annotation.annotating import annotate
 from hf_bis.evaluation.benchmark import solutions_of
 from hf_bis.evaluation.step_metrics import step_metrics
 from hf_bis.io.atomic import write_json
 from hf_bis.io.text_table import format_table
+from hf_bis.judging.reranking import rerank
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.ranking.ranking import rank_scores
 from hf_bis.selection.selecting import select
-from hf_bis.study.task import Source, make_problems, make_rollouts
+from hf_bis.study.solver import Solver
+from hf_bis.study.task import Source, make_problems
 from hf_bis.study.testbed import BACKBONE, PROCESSOR_KWARGS
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.trainer import PRMTrainer
@@ -46,11 +48,16 @@ def run_demo(
     output: Path, say: Callable[[str], None], *, backbone: str = BACKBONE, questions: int = 160, seed: int = 0
 ) -> DemoResult:
     """Run the demo in `output`, with `questions` training pictures, telling `say` about each stage."""
-    say(f"1/4 Drawing {questions} pictures, solving them, and continuing each step {CANDIDATES} times")
-    selection = select(make_rollouts(SOURCES, questions // len(SOURCES), 32, seed), 0.25, seed=seed)
+    say(f"1/4 Drawing {questions} pictures, and annotating the best 25% of their solutions")
+    solver = Solver(SOURCES, questions // len(SOURCES), seed)
+    options: dict[str, Any] = {"rollouts": 32, "seed": seed}
+    folder = output / f"annotation-{seed}"
+    subset = annotate(solver.problems, solver, folder, fraction=0.25, **options)
+    say(f"{subset}\n\n2/4 Annotating the rest too, for the report on what BIS kept")
+    selection = select(annotate(solver.problems, solver, folder, **options).dataset, 0.25)
     selection.write(output / "subset.parquet")
     selection.write_report(output / "report.html")
-    say(f"2/4 Selected by BIS\n{selection.summary}\n3/4 Training {backbone}")
+    say(f"{selection.summary}\n\n3/4 Training {backbone}")
     model = ProcessRewardModel.from_backbone(
         backbone, processor_kwargs=PROCESSOR_KWARGS if backbone == BACKBONE else None
     )
@@ -62,7 +69,7 @@ def run_demo(
         save_strategy="no",
         seed=seed,
     )
-    trainer = PRMTrainer(model, arguments, selection.dataset)
+    trainer = PRMTrainer(model, arguments, subset.dataset)
     trainer.train()
     trainer.save_model()
     del trainer, model
@@ -70,21 +77,21 @@ def run_demo(
     say(f"4/4 Loading the saved model and reranking Best-of-{CANDIDATES}")
     model = ProcessRewardModel.from_pretrained(output / "model")
     problems = make_problems(SOURCES, max(questions // 5, 2), CANDIDATES, misread=0.5, seed=seed)
-    scores = list(tqdm(model.score_many(problems), "Reranking", len(problems), unit="problem"))
-    problems = [replace(problem, step_scores=each) for problem, each in zip(problems, scores, strict=True)]
-    rankings = [rank_scores(each, problem.steps) for problem, each in zip(problems, scores, strict=True)]
+    reranking = rerank(model, problems, report=output / "mistakes.html")
+    problems = [
+        replace(each, step_scores=own.step_scores) for each, own in zip(problems, reranking.choices, strict=True)
+    ]
     correct = np.array([problem.correct for problem in problems])
     figures = {
         "step_auc": step_metrics(*solutions_of(problems)).auc,
-        "best_of_n_accuracy": float(
-            np.mean([row[ranking[0].index] for row, ranking in zip(correct, rankings, strict=True)])
-        ),
+        "best_of_n_accuracy": float(reranking.accuracy or 0),
         "random_accuracy": float(correct.mean()),
         "oracle_accuracy": float(correct.any(axis=1).mean()),
     }
+    ranking = rank_scores(reranking.choices[0].step_scores, problems[0].steps)
     write_json(output / "results.json", figures)
     labels: Any = problems[0].step_labels
-    shown = next((each for each in rankings[0] if labels[each.index][:3] == [1, 1, -1]), rankings[0][0])
+    shown = next((each for each in ranking if labels[each.index][:3] == [1, 1, -1]), ranking[0])
     return DemoResult(
         figures, f"A solution to the first problem, whose digits add up to {problems[0].answer}:\n{shown}"
     )

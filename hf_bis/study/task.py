@@ -62,18 +62,18 @@ class Puzzle:
         self.question = "What is the sum of the digits?"
         self.image = {"bytes": self._draw(), "path": f"{rng.getrandbits(48):012x}.png"}
 
-    def solve(self, readings: Sequence[int] = ()) -> Solution:
+    def solve(self, readings: Sequence[int] = (), rng: random.Random | None = None) -> Solution:
         """Run the solver to its end, from the `readings` that it has made so far."""
-        rng, made = self._rng, list(readings)
+        rng, made = rng or self._rng, list(readings)
         for value in self.values[len(made) :]:
             wrong = rng.random() < self.source.misread
             made.append(rng.choice([digit for digit in _DIGITS if digit != value]) if wrong else value)
         return Solution(made, sum(self.values) if rng.random() < self.source.luck else sum(made))
 
-    def steps(self, solution: Solution) -> list[str]:
+    def steps(self, solution: Solution, rng: random.Random | None = None) -> list[str]:
         """The solution as text: an opening, a step per reading, the sum, and the answer."""
-        wordings = _READINGS[: self.source.wordings]
-        readings = [self._rng.choice(wordings).format(*pair) for pair in zip(_COLOURS, solution.readings, strict=False)]
+        rng, wordings = rng or self._rng, _READINGS[: self.source.wordings]
+        readings = [rng.choice(wordings).format(*pair) for pair in zip(_COLOURS, solution.readings, strict=False)]
         total = f"{' + '.join(map(str, solution.readings))} = {sum(solution.readings)}"
         return ["I read the digits first", *readings, total, f"The answer is {solution.answer}"]
 

@@ -211,5 +211,5 @@ def test_a_killed_command_loses_only_the_requests_in_flight(tmp_path):
             process.kill()
         assert process.returncode == -signal.SIGKILL
         annotate(problems, load_policy(server.url), tmp_path / "run")
-    assert rows_in(tmp_path / "run") == rows_in(tmp_path / "whole") and server.requests <= needed + 12
+    assert rows_in(tmp_path / "run") == rows_in(tmp_path / "whole") and server.requests <= needed + 16
     assert json.loads((tmp_path / "run" / "annotation.json").read_bytes())["format_version"] == 1

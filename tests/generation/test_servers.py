@@ -45,7 +45,9 @@ def test_every_server_that_continues_gives_the_same_rows_and_true_counts(name, t
         policy, server.tokens = load_policy(server.url), 0
         result = annotated(policy, tmp_path / "served")
         assert result.dataset.to_list() == annotated(Counting(), tmp_path / "own").dataset.to_list()
-        assert result.cost.tokens == server.tokens and (policy.max_n == 16) == name.startswith(("vLLM", "a template", "one that"))
+        assert result.cost.tokens == server.tokens and (policy.max_n == 16) == name.startswith(
+            ("vLLM", "a template", "one that")
+        )
         whole = continuation(["Count up to 1."], 5).strip().split("\n\n")
         for at in (0, 2):
             ((step,),) = policy.complete([Prompt("Q?", steps=["Count up to 1.", *whole[:at]], seed=5, one_step=True)])

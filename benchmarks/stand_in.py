@@ -42,7 +42,7 @@ class Behaviour:
         thinks: Whether the template puts an empty reasoning block before a turn that it continues.
         trims: Whether it trims the assistant's message.
         context: The most tokens of a prompt and its `max_tokens`.
-        fault: From the number of a request and its body to a status, `drop`, `garbled`, `abort` or None.
+        fault: From the number of a request and its body to a status, `drop`, `garbled`, `abort`, `crowded` or None.
     """
 
     continues: str = "flags"
@@ -144,7 +144,11 @@ class _Handler(BaseHTTPRequestHandler):
             fault = server.behaviour.fault(server.requests, body)
         time.sleep(server.behaviour.seconds)
         aborted = {"choices": [{"message": {"content": "Slip"}, "finish_reason": "abort"}]}
-        replies = {"garbled": (200, "<html>"), "abort": (200, aborted)}
+        replies = {
+            "garbled": (200, "<html>"),
+            "abort": (200, aborted),
+            "crowded": (500, "Context size has been exceeded."),
+        }
         reply = replies.get(fault, (fault, "Internal Server Error")) if fault else server.answer(body)
         with server.lock:
             server.in_flight, server.busy_seconds = (

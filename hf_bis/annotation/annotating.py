@@ -137,11 +137,11 @@ class Annotator:
         )
         if path.exists() and not path.is_dir():
             raise InputError(f"The output {path} is a file; name a folder.")
-        self._folder, self._judge = annotation_folder(path), Judge(self.grader)
+        self._folder = annotation_folder(path)
         self._folder.holds({"seed": int(self.seed)})
         problems, inputs = read_problems(self.problems, self.reader)
         refuse_overwriting(self._folder.results, inputs)
-        check_answers(problems, self._judge)
+        check_answers(problems, self.grader)
         if plan := self.scheme.plan:
             plan.check_sources(
                 Counter(each.source for each in problems for _ in each.candidates or range(self.scheme.writing.count))
@@ -155,10 +155,11 @@ class Annotator:
             None if self.max_tokens is None else int(self.max_tokens), getattr(policy, "max_new_tokens", None)
         )
         identity = {"policy": getattr(policy, "fingerprint", None), "seed": int(self.seed)}
+        judge = Judge(self.grader, continues_text=getattr(policy, "continues_text", False))
         with (
             dispatching(policy, continuing=True) as dispatcher,
             folder.alone(identity),
-            closing(Samples(folder, self._judge, int(self.seed))) as samples,
+            closing(Samples(folder, judge, int(self.seed))) as samples,
         ):
             run = Run(cases, scheme, samples, dispatcher, budget)
             annotated = run.annotate()
@@ -167,7 +168,7 @@ class Annotator:
                 raise InputError(f"The policy refused every problem. {refusals[0]}")
             if refusals:
                 warnings.warn(
-                    f"Left out {len(refusals):,} problems that the policy refused. {refusals[0]}", stacklevel=3
+                    f"Left out {len(refusals):,} of the problems, which the policy refused. {refusals[0]}", stacklevel=3
                 )
             if budget.is_spent:
                 warnings.warn(

@@ -99,9 +99,10 @@ class Rollout:
 
 
 class Judge:
-    """Our own grader, or the user's."""
+    """Our own grader, or the user's. Unless the policy `continues_text`, what it writes is a new step."""
 
-    def __init__(self, grader: Grader | None) -> None:
+    def __init__(self, grader: Grader | None, *, continues_text: bool) -> None:
+        self._joint = "" if continues_text else BLANK_LINE
         self.grader, self._ask = grader, None if grader is None else asking(grader)
 
     def name_for(self, case: Case) -> str | None:
@@ -112,7 +113,7 @@ class Judge:
     def verdict(self, case: Case, steps: Sequence[str], completion: Completion) -> bool | None:
         """Whether the steps and what follows them end in the gold answer. None if they state no answer."""
         problem, rest = case.problem, completion.text
-        joint = BLANK_LINE if steps and rest[:1].strip() else ""
+        joint = self._joint if steps and rest[:1].strip() else ""
         text, options = f"{BLANK_LINE.join(steps)}{joint}{rest}", problem.options
         if self._ask:
             with problem.named_errors():
@@ -124,7 +125,7 @@ class Judge:
         return None if given is None else agrees(given, read_gold(problem.answer, options))
 
 
-def check_answers(problems: Sequence[Problem], judge: Judge) -> None:
+def check_answers(problems: Sequence[Problem], grader: Grader | None) -> None:
     """Raise unless every problem has a gold answer that can be graded against."""
     lacking = [each for each in problems if each.answer is None or str(each.answer).strip() in ("", "nan", "[]")]
     if lacking:
@@ -132,7 +133,7 @@ def check_answers(problems: Sequence[Problem], judge: Judge) -> None:
             f"{len(lacking):,} of {len(problems):,} problems have no gold answer; the first is {lacking[0].name}. Name "
             'the column with --column answer=COLUMN (columns={"answer": ...}), or leave those problems out.'
         )
-    for problem in problems if judge.grader is None else ():
+    for problem in problems if grader is None else ():
         if problem.choices is not None:
             with problem.named_errors():
                 check_gold(problem.answer, problem.options)

@@ -11,7 +11,7 @@ from hf_bis.io.text_table import format_table
 if TYPE_CHECKING:
     from datasets import Dataset
 
-_ALMOST_NEVER, _MOSTLY = 0.02, 0.5
+_ALMOST_NEVER, _OFTEN, _MOSTLY = 0.02, 0.1, 0.5
 _CHARS_A_TOKEN = 4
 _FAST_NOTE = (
     "fast gives hard labels. A step that a right answer vouches for scores 1 with no samples, and one that stopped at "
@@ -130,7 +130,7 @@ def full_tokens(prefixes: Iterable[Prefix], limit: int) -> int:
 def policy_trouble(seen: Mapping[str, int]) -> str | None:
     """What is wrong with a policy that gave these samples, if anything is."""
     count = seen["count"]
-    if seen["cut_off"] > _MOSTLY * count:
+    if seen["cut_off"] > _OFTEN * count:
         return f"{seen['cut_off']:,} of the policy's {count:,} samples were cut off. Raise its limit of new tokens."
     if seen["unanswered"] > _MOSTLY * count:
         return (

@@ -63,9 +63,14 @@ class Connection:
         while True:
             alive = [at for at in range(len(self.endpoints)) if at not in self._down] or [0]
             at = own if (own := home % len(self.endpoints)) in alive else alive[home % len(alive)]
+            concurrency = self.endpoints[at].concurrency
             try:
                 return await self._from(at, prompt, user, beginning)
             except ServerError as error:
+                # llama-server's requests share one context, and fail together where each would fit alone.
+                if error.status == 500 and _TOO_LONG.search(str(error)) and concurrency > 1:
+                    await self.endpoints[at].narrow(max(concurrency // 4, 1))
+                    continue
                 is_well = error.status in (500, 502) and await self._is_well(at)
                 if error.blames_the_request or (is_well and has_failed_while_well):
                     raise RefusedPrompt(error) from None

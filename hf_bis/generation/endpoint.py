@@ -91,7 +91,8 @@ class Endpoint:
 
     def __init__(self, address: Address, concurrency: int) -> None:
 
-        self.address, self._slots = address, asyncio.Semaphore(concurrency)
+        self.address, self.concurrency, self._slots = address, concurrency, asyncio.Semaphore(concurrency)
+        self._narrowing = asyncio.Lock()
         url, _, query = address.url.partition("?")
         limits = httpx2.Limits(max_connections=concurrency, max_keepalive_connections=concurrency, keepalive_expiry=4)
         self._openai = openai.AsyncOpenAI(
@@ -130,6 +131,13 @@ class Endpoint:
             if reply.choices and not any(each.finish_reason in ("abort", "error") for each in reply.choices):
                 return reply
         raise ServerError(f"{self.address} gave no whole reply: {self.address.scrubbed(response.text)}", 502)
+
+    async def narrow(self, concurrency: int) -> None:
+        """Lower the number of requests in flight for good, and wait until no more are."""
+        async with self._narrowing:
+            while self.concurrency > concurrency:
+                await self._slots.acquire()
+                self.concurrency -= 1
 
     async def close(self) -> None:
         """Drop the connections."""

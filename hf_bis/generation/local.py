@@ -75,7 +75,7 @@ class LocalPolicy:
         warpers = [TemperatureLogitsWarper(float(sampling.temperature))] if sampling.temperature else []
         warpers += [TopKLogitsWarper(top_k)] if (top_k := sampling.top_k if sampling.temperature else 1) else []
         self._warp = LogitsProcessorList([*warpers, *[TopPLogitsWarper(sampling.top_p)] * (sampling.top_p < 1)])
-        self._lock = threading.Lock()
+        self.continues_text, self._lock = sampling.continues_text, threading.Lock()
 
     def complete(self, prompts: Sequence[Prompt]) -> Iterator[list[Completion]]:
         """Each prompt's completions, in order."""

@@ -51,6 +51,11 @@ class Sampling:
             "steps_in": self.steps_in == "user",
         }
 
+    @property
+    def continues_text(self) -> bool:
+        """Whether a completion may go on in the middle of the last step's line."""
+        return self.steps_in != "user"
+
     def turns(self, prompt: Prompt) -> tuple[str, str]:
         """The user's text, and the beginning of the assistant's."""
         # The pictures come first, and a server would take these tags for further ones.

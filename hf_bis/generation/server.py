@@ -45,7 +45,11 @@ class ServerPolicy:
         self._addresses, models, self._dialects = zip(*(self._check(each, model) for each in addresses), strict=True)
         if len({*models}) > 1:
             raise InputError(f"The servers have different models: {', '.join(dict.fromkeys(models))}.")
-        self.model, self.max_new_tokens = models[0], sampling.max_new_tokens
+        self.model, self.max_new_tokens, self.continues_text = (
+            models[0],
+            sampling.max_new_tokens,
+            sampling.continues_text,
+        )
         self.concurrency, self.max_n = concurrency * len(urls), min(each.max_n for each in self._dialects)
         self.fingerprint = json.dumps([self.model, sampling.identity, self._extra], sort_keys=True)
 

@@ -1,6 +1,7 @@
 import itertools
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -115,6 +116,13 @@ def test_a_continuation_that_is_cut_off_counts_only_with_a_marked_answer(tmp_pat
     with pytest.warns(UserWarning, match="8 of the policy's 8 samples were cut off"):
         result = annotate([Problem("Q?", [list("abcd")], answer=3)], Rambling(), tmp_path, continuations=2)
     assert result.dataset[0]["mc_scores"] == [0.5] * 4 and "8 (100%) were cut off" in str(result)
+
+
+@pytest.mark.parametrize(("continues_text", "score"), [(True, 1), (False, 0)])
+def test_a_continued_line_is_graded_as_it_was_written(continues_text, score, tmp_path):
+    policy = SimpleNamespace(complete=lambda prompts: [[Completion("2", 1)]], continues_text=continues_text)
+    result = annotate([Problem("Q?", [["Answer: 1"]], answer=12)], policy, tmp_path, continuations=1)
+    assert result.dataset[0]["mc_scores"] == [score]
 
 
 def test_the_savings_on_real_success_rates(real_data):

@@ -61,7 +61,7 @@ def test_a_prompt_past_the_context_is_left_out_and_pictures_need_a_model_that_se
     policy = load_policy(backbone_folder("llama"), max_new_tokens=4, instruction="")
     policy.model.config.max_position_embeddings = 100
     problems = [Problem(text, [["a"]], answer=1) for text in ("Q?", "word " * 99, "R?")]
-    with pytest.warns(UserWarning, match="Left out 1 problems.*context"):
+    with pytest.warns(UserWarning, match="Left out 1 of the problems.*context"):
         assert annotate(problems, policy, tmp_path).rows == 2
     with pytest.raises(InputError, match="text-only"):
         list(policy.complete([Prompt("Q?", [picture()])]))

@@ -106,6 +106,14 @@ def test_a_dead_server_stops_the_run_and_another_takes_over(tmp_path):
     assert result.cost.reused_tokens > 0
 
 
+def test_requests_that_share_one_context_are_sent_fewer_at_a_time(tmp_path):
+    with StandIn(seconds=0.002) as server:
+        policy = load_policy(server.url, max_retries=0)
+        server.behaviour.fault = lambda *_: server.in_flight > 4 and "crowded"
+        result = annotated(policy, tmp_path / "served")
+    assert result.dataset.to_list() == annotated(Counting(), tmp_path / "own").dataset.to_list()
+
+
 def test_a_question_stays_with_one_of_several_servers(tmp_path):
     seen = [set(), set()]
     first, second = (StandIn(fault=lambda _, body, own=own: own.add(body["messages"][0]["content"])) for own in seen)
@@ -122,7 +130,7 @@ def test_a_problem_that_the_server_cannot_take_is_left_out_and_named(options, tm
     bad = [Problem("word " * 200, [["a", "b"]], answer=3, id="long"), Problem("Crash.", answer=3)]
     with StandIn(context=150, fault=lambda _, body: "Crash" in str(body) and 500) as server:
         policy = load_policy(server.url)
-        with pytest.warns(UserWarning, match="Left out 2 problems.*Problem long.*context length"):
+        with pytest.warns(UserWarning, match="Left out 2 of the problems.*Problem long.*context length"):
             result = annotate([*problems, *bad], policy, tmp_path / "served", **options)
         with pytest.raises(InputError, match="refused every problem"):
             annotate(bad, policy, tmp_path / "served", **options)

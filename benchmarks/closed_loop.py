@@ -23,7 +23,7 @@ from hf_bis.study.solver import Solver
 from hf_bis.study.task import make_problems
 
 QUESTIONS, FRACTION = 1000, 0.25
-TRAINING = {"learning_rate": 1e-3, "rollouts_per_update": 32, "num_train_epochs": 2}
+TRAINING = {"learning_rate": 5e-4, "rollouts_per_update": 32, "num_train_epochs": 3}
 WAYS = {
     "all": {"method": "full"},
     "exact": {"method": "exact", "fraction": FRACTION},

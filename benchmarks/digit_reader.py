@@ -1,4 +1,7 @@
-"""A small Idefics3 backbone that is taught, from random weights, to read the digits and to confirm or deny one."""
+"""A small Idefics3 backbone that is taught, from random weights, to read the digits and to notice a misread one.
+
+After a reading and any one token, it says "same" or "other". It has seen no sum and no answer, and never Yes or No.
+"""
 
 import random
 from pathlib import Path
@@ -16,16 +19,18 @@ SOURCES = (
     Source("large-digits", 3, misread=0.03, luck=0.02, wordings=2),
     Source("small-digits", 3, misread=0.04, luck=0.03, font_size=90, clutter=2, wordings=2),
 )
-PICTURES, UPDATES, BATCH = 8000, 4500, 32
+PICTURES, UPDATES, BATCH = 8000, 3500, 32
 
 
 def teach(folder: Path) -> float:
     """Save the backbone, and return its share of right digits and replies in its last hundred batches."""
     rng = random.Random("reading")
     puzzles = [Puzzle(SOURCES[number % len(SOURCES)], rng) for number in range(PICTURES)]
-    texts = [_lesson(each, asks=number % 8 > 1, rng=rng) for number, each in enumerate(puzzles)]
+    readings = [_misread(each, rng) if number % 8 > 1 else each.values for number, each in enumerate(puzzles)]
+    pairs = list(zip(puzzles, readings, strict=True))
+    texts = ["\n\n".join(f"{step}!" for step in each.steps(Solution(own, 0))[:-2]) for each, own in pairs]
     words = f"Question: {puzzles[0].question}\nProcess: user assistant The answer is 1 + 2 = 3"
-    processor = _processor([*texts[:400], *["Yes", "No", words] * 99])
+    processor = _processor([*texts[:400], *["Yes", "No", "same", "other", words] * 99])
     model = _model(processor.tokenizer)
     turns = [
         [
@@ -36,17 +41,23 @@ def teach(folder: Path) -> float:
     ]
     pictures = [[load_image(each.image)] for each in puzzles]
     inputs = processor(text=processor.apply_chat_template(turns), images=pictures, padding=True, return_tensors="pt")
-    ids, tokenizer = inputs["input_ids"], processor.tokenizer
-    digits, replies = (
-        torch.isin(ids, torch.tensor([tokenizer.encode(word)[-1] for word in words]))
-        for words in ([f" {digit}" for digit in range(1, 10)], ["Yes", "No"])
-    )
-    labels = ids.masked_fill(~torch.where(replies.any(1, keepdim=True), replies, digits), -100)
+    ids, encode = inputs["input_ids"], processor.tokenizer.encode
+    digits = torch.isin(ids, torch.tensor([encode(f" {digit}")[0] for digit in range(1, 10)]))
+    ends, labels = ids == encode("!")[0], torch.full_like(ids, -100)
+    for number, (puzzle, own) in enumerate(pairs):
+        (places,) = digits[number].nonzero(as_tuple=True)
+        if own is puzzle.values:
+            labels[number, places] = ids[number, places]
+        else:
+            replies = ["same" if read == value else "other" for read, value in zip(own, puzzle.values, strict=True)]
+            labels[number, places + 2] = torch.tensor([encode(each)[0] for each in replies])
+    unused = torch.tensor(sorted({*range(len(processor.tokenizer))} - {*ids.unique().tolist()}))
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
     schedule, hits = transformers.get_cosine_schedule_with_warmup(optimizer, 50, UPDATES), []
     for _ in trange(UPDATES, desc="Teaching the backbone"):
         rows = torch.randint(PICTURES, (BATCH,))
-        outputs = model(ids[rows], pixel_values=inputs["pixel_values"][rows], labels=labels[rows])
+        shown = torch.where(ends[rows], unused[torch.randint(len(unused), ends[rows].shape)], ids[rows])
+        outputs = model(shown, pixel_values=inputs["pixel_values"][rows], labels=labels[rows])
         outputs.loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step(), schedule.step(), optimizer.zero_grad()
@@ -57,21 +68,15 @@ def teach(folder: Path) -> float:
     return sum(hits[-100:]) / 100
 
 
-def _lesson(puzzle: Puzzle, *, asks: bool, rng: random.Random) -> str:
-    """The right readings, or readings of which half are wrong, each as a question with its reply.
+def _misread(puzzle: Puzzle, rng: random.Random) -> list[int]:
+    """Readings of which half are wrong.
 
     Low digits are misread more often, and mostly as high ones. Otherwise neither digit alone says anything about the
     reply, and the model does not begin to compare them.
     """
-    readings = [
-        rng.choices(range(1, 10), range(1, 10))[0] if asks and rng.random() > value / 11 else value
-        for value in puzzle.values
+    return [
+        rng.choices(range(1, 10), range(1, 10))[0] if rng.random() > value / 11 else value for value in puzzle.values
     ]
-    opening, *steps = puzzle.steps(Solution(readings, 0))[:-2]
-    replies = ["Yes" if read == value else "No" for read, value in zip(readings, puzzle.values, strict=True)]
-    return "\n\n".join(
-        [opening, *(f"{step}?{reply}" if asks else step for step, reply in zip(steps, replies, strict=True))]
-    )
 
 
 def _processor(texts: list[str]) -> transformers.Idefics3Processor:

@@ -10,9 +10,10 @@ import pytest
 from packaging.requirements import Requirement
 
 import hf_bis
+from benchmarks.stand_in import StandIn
 from hf_bis.training.recipe import make_arguments, read_settings
 from tests.conftest import ROOT
-from tests.samples import write_corpus
+from tests.samples import write_corpus, write_jsonl
 
 _TRAIN_EXTRA = ("torch", "transformers", "accelerate", "peft", "triton", "nvidia", "functorch")
 
@@ -77,6 +78,10 @@ def test_the_wheel_works_outside_the_checkout_without_torch(tmp_path):
     code += "print(len(r.filter(b.bis_filter(r, 0.25))), b.vote(['1', '2', '2']).answer, "
     code += "c.render_section('io/templates/citation.md')[:2])"
     assert run("python", "-c", code).stdout == "16 2 ##\n"
+    write_jsonl(tmp_path / "problems.jsonl", [{"question": "Count.", "answer": 3}])
+    with StandIn() as server:
+        result = run("hf-bis", "annotate", "problems.jsonl", "--policy", server.url, "--output", "run")
+    assert result.returncode == 0, result.stderr
     assert (packages / "hf_bis" / "py.typed").is_file()
     for words in (["train"], ["demo", "--output", "x"], ["study", "--output", "x"], ["rerank", "model", "corpus"]):
         refusal = run("hf-bis", *words).stderr

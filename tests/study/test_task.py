@@ -2,7 +2,8 @@ from collections import Counter
 
 import pytest
 
-from hf_bis import select
+from hf_bis import annotate, select
+from hf_bis.study.solver import Solver
 from hf_bis.study.task import Source, make_problems, make_rollouts
 from hf_bis.study.testbed import make_testbed
 
@@ -31,3 +32,10 @@ def test_mc_scores_estimate_the_solvers_chance():
     scores = list(make_rollouts([Source("s", 1, misread=0.25)], 50, 4, seed=0)["mc_scores"])
     assert sum(each[0] for each in scores) / len(scores) == pytest.approx(0.75, abs=0.03)
     assert all(each[1] == each[2] == each[3] for each in scores)
+
+
+def test_the_solver_as_a_policy_gives_the_same_chances(tmp_path):
+    solver = Solver([Source("s", 1, misread=0.25, wordings=3)], 60, seed=0)
+    rows = annotate(solver.problems, solver, tmp_path).dataset.to_list()
+    assert sum(row["mc_scores"][0] for row in rows) / len(rows) == pytest.approx(0.75, abs=0.05)
+    assert all(row["mc_scores"][1:] == [row["steps"][1][-1] == row["answer"]] * 3 for row in rows)

@@ -12,8 +12,9 @@ from typing import Any
 
 from datasets import Dataset
 
-from hf_bis.annotation.cases import Case, Judge, check_answers, make_cases
+from hf_bis.annotation.cases import Case, Judge, annotatable, make_cases
 from hf_bis.annotation.drawing import Budget
+from hf_bis.annotation.methods import Scores
 from hf_bis.annotation.results import Annotation, Cost, full_tokens
 from hf_bis.annotation.rollouts import Writing
 from hf_bis.annotation.rows import write_rows
@@ -138,10 +139,10 @@ class Annotator:
         if path.exists() and not path.is_dir():
             raise InputError(f"The output {path} is a file; name a folder.")
         self._folder = annotation_folder(path)
-        self._folder.holds({"seed": int(self.seed)})
+        self._folder.holds({})
         problems, inputs = read_problems(self.problems, self.reader)
         refuse_overwriting(self._folder.results, inputs)
-        check_answers(problems, self.grader)
+        problems = annotatable(problems, self.grader, skip=self.reader.options.on_invalid == "skip")
         if plan := self.scheme.plan:
             plan.check_sources(
                 Counter(each.source for each in problems for _ in each.candidates or range(self.scheme.writing.count))
@@ -170,16 +171,14 @@ class Annotator:
                 warnings.warn(
                     f"Left out {len(refusals):,} of the problems, which the policy refused. {refusals[0]}", stacklevel=3
                 )
-            if budget.is_spent:
+            if budget.is_spent and not self.dry_run:
                 warnings.warn(
                     f"Stopped at the limit of {self.max_tokens:,} tokens. Repeat the run to go on.", stacklevel=3
                 )
             annotated = [] if self.dry_run else annotated
-            if annotated:
-                write_rows(annotated, folder.results)
-            elif not self.dry_run:
-                folder.results.unlink(missing_ok=True)
-            dataset = self._dataset(is_empty=not annotated)
+            dataset = self._written(annotated, is_finished=not (budget.is_spent or self.dry_run))
+        if self.dry_run and budget.is_spent:
+            raise InputError(f"The dry run needs more than {self.max_tokens:,} tokens. Repeat it to go on.")
         scale, spent, seen = len(self._cases) / len(cases), samples.spent, samples.seen
         full = round(scale * full_tokens(samples.prefixes.values(), self.scheme.limit))
         estimate = full if self.scheme.method == "full" else round(scale * seen["tokens"])
@@ -208,8 +207,15 @@ class Annotator:
         plan = scheme.plan and replace(scheme.plan, per_source=False)
         return random.Random(self.seed).sample(self._cases, count), replace(scheme, plan=plan)
 
-    def _dataset(self, *, is_empty: bool) -> Dataset:
-        if is_empty:
+    def _written(self, annotated: list[Scores], *, is_finished: bool) -> Dataset:
+        """Only a finished call replaces the folder's rollouts."""
+        if is_finished and not annotated:
+            raise InputError("There is nothing to annotate: every solution is empty.")
+        unfinished = self._folder.path / "unfinished.jsonl"
+        path, plan = self._folder.results if is_finished else unfinished, self.scheme.plan
+        if not annotated:
             return Dataset.from_dict({name: [] for name in SCHEMA.names}, features_of(SCHEMA))
-        dataset, plan = load_rollouts(self._folder.results), self.scheme.plan
-        return add_bis(dataset, alpha=plan.alpha) if plan else dataset
+        write_rows(annotated, path)
+        if is_finished:
+            unfinished.unlink(missing_ok=True)
+        return add_bis(load_rollouts(path), alpha=plan.alpha) if plan else load_rollouts(path)

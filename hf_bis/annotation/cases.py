@@ -1,7 +1,10 @@
 """Problems as annotation holds them, the beginnings of their solutions, and how a sample is graded."""
 
+import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from pathlib import PurePath
 
 import msgspec
@@ -125,18 +128,29 @@ class Judge:
         return None if given is None else agrees(given, read_gold(problem.answer, options))
 
 
-def check_answers(problems: Sequence[Problem], grader: Grader | None) -> None:
-    """Raise unless every problem has a gold answer that can be graded against."""
-    lacking = [each for each in problems if each.answer is None or str(each.answer).strip() in ("", "nan", "[]")]
-    if lacking:
-        raise InputError(
-            f"{len(lacking):,} of {len(problems):,} problems have no gold answer; the first is {lacking[0].name}. Name "
-            'the column with --column answer=COLUMN (columns={"answer": ...}), or leave those problems out.'
-        )
+def annotatable(problems: list[Problem], grader: Grader | None, *, skip: bool) -> list[Problem]:
+    """Raise for problems without a gold answer or without their picture, or `skip` them."""
+    has_pictures = any(each.images for each in problems)
+    faults = {
+        'no gold answer. Name its column with --column answer=COLUMN (columns={"answer": ...})': lambda each: (
+            each.answer is None or str(each.answer).strip() in ("", "nan", "[]", "?")
+        ),
+        "an <image> tag and no picture. Give them one": lambda each: (
+            has_pictures and not each.images and re.search(r"<image ?\d*>", each.question)
+        ),
+    }
+    for fault, has_it in faults.items():
+        if found := list(filter(has_it, problems)):
+            message = f"{len(found):,} of {len(problems):,} problems have {fault}"
+            if not skip or len(found) == len(problems):
+                raise InputError(f"{message}, or skip them with --on-invalid skip. The first is {found[0].name}.")
+            warnings.warn(f"Skipped: {message.partition('. ')[0]}. The first is {found[0].name}.", stacklevel=2)
+            problems = list(filterfalse(has_it, problems))
     for problem in problems if grader is None else ():
         if problem.choices is not None:
             with problem.named_errors():
                 check_gold(problem.answer, problem.options)
+    return problems
 
 
 def make_cases(problems: Sequence[Problem]) -> list[Case]:

@@ -27,6 +27,9 @@ class Budget:
     def __init__(self, limit: int | None, longest_possible: int | None) -> None:
         self._left, self._possible, self._longest, self.is_spent = limit, longest_possible, 0, False
         self._outstanding = 0
+        # Otherwise nothing could ever be drawn.
+        if limit is not None and limit < (longest_possible or 0):
+            self._possible = None
 
     def grant(self, samples: int) -> int:
         """How many of these samples may be asked for now."""

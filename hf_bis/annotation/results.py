@@ -86,7 +86,7 @@ class Annotation(AsJson):
             *[("tokens reused", f"{cost.reused_tokens:,}")] * bool(cost.reused_tokens),
             ("tokens of full, about", f"{cost.full_tokens:,}"),
         ]
-        if self.estimated_tokens is not None:
+        if self.estimated_tokens is not None and self.method != "full":
             rows.append((f"tokens of {self.method}, about", f"{self.estimated_tokens:,}"))
         elif self.finished and self.method != "full":
             rows.append(("saving against full", f"{cost.saving:.1f}x"))

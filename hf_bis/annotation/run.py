@@ -21,6 +21,7 @@ from hf_bis.annotation.rollouts import Writing
 from hf_bis.annotation.rows import profile
 from hf_bis.annotation.samples import Samples
 from hf_bis.curation.strategies import Plan
+from hf_bis.errors import printable
 from hf_bis.generation.dispatch import Dispatcher
 
 Method = Literal["full", "exact", "fast"]
@@ -61,7 +62,7 @@ class Run:
                 samples.root(case)
             samples.recall()
             self._each("Writing solutions", (scheme.writing.task(case, samples) for case in to_write))
-            self._judge_the_policy(at_least=1 if self._drawer.budget.is_spent else 8)
+            self._judge_the_policy(at_least=8, by_source=True)
         self.empty = sum(scheme.writing.add_rollouts(case, samples) for case in self.cases)
         samples.recall()
         if scheme.method == "exact" and scheme.plan:
@@ -70,7 +71,7 @@ class Run:
             task = fast_task if scheme.method == "fast" else full_task
             self._each("Sampling", (task(case, limit) for case in self.cases))
             annotated = self._kept([each for case in self.cases if not case.refusal for each in self._scores(case)])
-        self._judge_the_policy(at_least=8)
+        self._judge_the_policy(at_least=8, by_source=True)
         return annotated
 
     def _scores(self, case: Case) -> Iterable[Scores]:
@@ -81,6 +82,8 @@ class Run:
     def _kept(self, annotated: list[Scores]) -> list[Scores]:
         if not ((plan := self._scheme.plan) and annotated):
             return annotated
+        if self._drawer.budget.is_spent:
+            return []
         rows = profile(annotated)
         kept, _ = plan.choose(rows, rows.terms(plan.alpha).bis, plan.pools(rows))
         return [annotated[at] for at in np.flatnonzero(kept)]
@@ -151,11 +154,14 @@ class Run:
         self._bar.set_postfix_str(f"{self._samples.spent['tokens']:,} tokens{share}", refresh=False)
         self._bar.update(self._done() - self._bar.n)
 
-    def _judge_the_policy(self, *, at_least: int) -> None:
-        seen = self._samples.seen
-        if not self._has_warned and seen["count"] >= at_least and (trouble := policy_trouble(seen)):
-            self._has_warned = True
-            warnings.warn(trouble, stacklevel=2)
+    def _judge_the_policy(self, *, at_least: int, by_source: bool = False) -> None:
+        """One source with unusable gold answers would hide among the others."""
+        kinds = [("", self._samples.seen, at_least)]
+        kinds += [(f"In {name}: ", each, 32) for name, each in self._samples.by_source.items()] if by_source else []
+        for where, seen, least in kinds:
+            if not self._has_warned and seen["count"] >= least and (trouble := policy_trouble(seen)):
+                self._has_warned = True
+                warnings.warn(printable(where + trouble), stacklevel=2)
 
 
 @contextmanager

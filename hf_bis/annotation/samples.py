@@ -1,6 +1,6 @@
 """Every sample that was drawn: on disk with its text, and in memory as a few bits."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import IO
 
@@ -37,6 +37,7 @@ class Samples:
         solutions: The samples of each empty prefix, which are whole solutions, with their verdicts, by their numbers.
         spent: The `tokens`, `rollouts` and `continuations` that this call drew.
         seen: Of all samples, stored ones too: their `count` and `tokens`, and those `right`, `unanswered` or `cut_off`.
+        by_source: The same for each source.
     """
 
     def __init__(self, folder: RunFolder, judge: Judge, seed: int) -> None:
@@ -45,6 +46,7 @@ class Samples:
         self.solutions: dict[Prefix, dict[int, tuple[Completion, bool | None]]] = {}
         self.spent: Counter[str] = Counter()
         self.seen: Counter[str] = Counter()
+        self.by_source: dict[str, Counter[str]] = defaultdict(Counter)
         self._journal: IO[bytes] | None = None
 
     def root(self, case: Case) -> Prefix:
@@ -100,15 +102,16 @@ class Samples:
         return [self.judge.verdict(prefix.case, steps, each) for each in completions]
 
     def _take(self, prefix: Prefix, entry: _Entry, completions: Sequence[Completion]) -> None:
-        mask, seen = ((1 << len(entry.right)) - 1) << entry.first, self.seen
+        mask = ((1 << len(entry.right)) - 1) << entry.first
         prefix.drawn, prefix.asked = prefix.drawn | mask, prefix.asked | mask
         prefix.right |= sum(1 << at for at, right in enumerate(entry.right, entry.first) if right)
         prefix.tokens += sum(entry.tokens)
-        seen["count"] += len(entry.right)
-        seen["tokens"] += sum(entry.tokens)
-        seen["right"] += entry.right.count(True)
-        seen["unanswered"] += entry.right.count(None)
-        seen["cut_off"] += entry.finish.count("length")
+        for seen in (self.seen, self.by_source[prefix.case.problem.source]):
+            seen["count"] += len(entry.right)
+            seen["tokens"] += sum(entry.tokens)
+            seen["right"] += entry.right.count(True)
+            seen["unanswered"] += entry.right.count(None)
+            seen["cut_off"] += entry.finish.count("length")
         if not prefix.depth:
             graded = zip(completions, entry.right, strict=True)
             self.solutions.setdefault(prefix, {}).update(enumerate(graded, entry.first))

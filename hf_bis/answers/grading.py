@@ -83,7 +83,13 @@ def read_gold(answer: Any, options: Options) -> list[Meaning]:
         texts = [answer]
     elif len(texts) > 1 and all(len(each) == 1 and each.isupper() for each in texts):
         texts = [", ".join(texts)]
-    return list(filter(None, (read_answer(str(each), options) for each in texts)))
+    return list(filter(None, (read_answer(_stated(str(each), options), options) for each in texts)))
+
+
+def _stated(gold: str, options: Options) -> str:
+    """GSM8K's and MATH's gold answers are worked solutions."""
+    is_worked = gold not in options and re.search(r"\\boxed|\n#### |<answer>", gold)
+    return (is_worked and marked_answer(gold, options)[1]) or gold
 
 
 def check_gold(answer: Any, options: Options) -> None:

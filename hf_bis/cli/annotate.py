@@ -56,5 +56,5 @@ def annotate(problems: tuple[str, ...], output: Path, **options: Any) -> None:
     spending = (options[name] for name in ("grader", "seed", "max_tokens", "dry_run"))
     annotation = Annotator(list(problems), reader, output, scheme, *spending).run(policy_of(options))
     click.echo(annotation)
-    if annotation.rows:
+    if annotation.finished:
         click.echo(f"The rollouts are in {output}", err=True)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import re
 import threading
+import warnings
 from collections.abc import Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from hf_bis.images.pictures import portable_picture, read_image_bytes
 Result = TypeVar("Result")
 
 _TOO_LONG = re.compile(r"context|max_(?:completion_)?tokens", re.IGNORECASE)
+_CROWDED = "Context size has been exceeded"
 _CHARS_A_TOKEN = 4
 
 
@@ -68,10 +70,14 @@ class Connection:
                 return await self._from(at, prompt, user, beginning)
             except ServerError as error:
                 # llama-server's requests share one context, and fail together where each would fit alone.
-                if error.status == 500 and _TOO_LONG.search(str(error)) and concurrency > 1:
+                if _CROWDED in str(error) and concurrency > 1:
+                    warnings.warn(
+                        f"{self.endpoints[at].address} has too little context for so many requests at once.",
+                        stacklevel=1,
+                    )
                     await self.endpoints[at].narrow(max(concurrency // 4, 1))
                     continue
-                is_well = error.status in (500, 502) and await self._is_well(at)
+                is_well = error.status in (None, 500, 502, 504) and await self._is_well(at)
                 if error.blames_the_request or (is_well and has_failed_while_well):
                     raise RefusedPrompt(error) from None
                 if has_failed_while_well := is_well:

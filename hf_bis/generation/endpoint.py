@@ -17,6 +17,7 @@ from hf_bis.errors import InputError
 from hf_bis.images.inputs import public_url
 
 _GARBLED_RETRIES = 3
+_FAILED = ("abort", "error", "content_filter")
 
 
 class ServerError(ConnectionError):
@@ -74,15 +75,18 @@ class Address:
     max_retries: int
     timeout: float
 
+    def __post_init__(self) -> None:
+        # The HTTP client logs each request's URL.
+        parts = urlsplit(self.url)
+        if parts.username or re.search("key|token|secret", parts.query, re.IGNORECASE):
+            raise InputError(f"The URL of {self} holds a secret. Give a key with --api-key (api_key=).")
+
     def __str__(self) -> str:
         return str(public_url(self.url))
 
     def scrubbed(self, text: str) -> str:
-        """A server's words without our secrets, which some repeat, whole or in part."""
-        parts = urlsplit(self.url)
-        secrets = [self.api_key, parts.password, *(value for _, value in parse_qsl(parts.query))]
-        for secret in filter(None, secrets):
-            text = text.replace(secret, "***")
+        """A server's words without our key, which some repeat, whole or in part."""
+        text = text.replace(self.api_key, "***") if self.api_key else text
         return re.sub(r"\bsk-[\w*-]+", "***", text)[:400]
 
 
@@ -128,7 +132,7 @@ class Endpoint:
                 reply = msgspec.json.decode(response.content, type=Reply)
             except msgspec.DecodeError:
                 continue
-            if reply.choices and not any(each.finish_reason in ("abort", "error") for each in reply.choices):
+            if reply.choices and not any(each.finish_reason in _FAILED for each in reply.choices):
                 return reply
         raise ServerError(f"{self.address} gave no whole reply: {self.address.scrubbed(response.text)}", 502)
 

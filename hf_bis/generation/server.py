@@ -1,5 +1,6 @@
 """A policy behind OpenAI-compatible servers."""
 
+import hashlib
 import json
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,9 @@ class ServerPolicy:
             sampling.continues_text,
         )
         self.concurrency, self.max_n = concurrency * len(urls), min(each.max_n for each in self._dialects)
-        self.fingerprint = json.dumps([self.model, sampling.identity, self._extra], sort_keys=True)
+        # It is stored, and further fields may hold a key.
+        extra = self._extra and hashlib.sha256(json.dumps(self._extra, sort_keys=True).encode()).hexdigest()
+        self.fingerprint = json.dumps([self.model, sampling.identity, extra], sort_keys=True)
 
     def __repr__(self) -> str:
         return f"ServerPolicy({self.model} at {', '.join(map(str, self._addresses))})"

@@ -78,12 +78,15 @@ class RunFolder:
     @contextmanager
     def alone(self, identity: dict[str, Any]) -> Iterator[None]:
         """`claim`, and refuse any other process or thread that does this during the block."""
-        self.claim(identity)
+        self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self.path / ".running").acquire(timeout=0)
         except Timeout:
             raise InputError(f"Another {self._kind} is running in {self.path}.") from None
         with held:
+            if not any(map(Path.exists, self._precious)):
+                self._record.unlink(missing_ok=True)
+            self.claim(identity)
             yield
 
     def journal(self, kind: Any = Any) -> Iterator[Any]:

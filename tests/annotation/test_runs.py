@@ -107,6 +107,7 @@ def test_a_limit_of_tokens_holds_and_gives_only_final_rows(options, tmp_path):
     with pytest.warns(UserWarning, match="Stopped at the limit"):
         part = annotate(counting_problems(12), Counting(), tmp_path / "run", max_tokens=limit, **options)
     assert limit - 40 < part.cost.tokens <= limit and not part.finished and "Repeat it" in str(part)
+    assert not (tmp_path / "run" / "rollouts.jsonl").exists()
     assert 0 < part.rows < whole.rows and all(row in whole.dataset.to_list() for row in part.dataset.to_list())
     assert (
         annotate(counting_problems(12), Counting(), tmp_path / "run", **options).dataset.to_list()
@@ -128,6 +129,7 @@ def test_a_dry_run_estimates_from_a_few_problems(options, tmp_path):
     [
         (Problem("Q?"), {}, "1 of 7 problems have no gold answer"),
         (Problem("Q?", answer=float("nan")), {}, "no gold answer"),
+        (Problem("Q?", answer="?"), {}, "no gold answer"),
         (Problem("Q?", answer=1, choices=["x", "y"]), {}, "not its position"),
         (Problem("Q?", images=["gone.png"], answer=1), {}, "gone.png does not exist"),
         (Problem("Q?", images=[png()[:-40]], answer=1), {}, "broken"),
@@ -163,6 +165,30 @@ def test_a_policy_that_breaks_the_protocol_is_told_so(reply, tmp_path):
     policy = type("Broken", (), {"complete": lambda self, prompts: map(reply, prompts)})()
     with pytest.raises(InputError, match="olicy"):
         annotate(counting_problems(1), policy, tmp_path)
+
+
+def test_a_stopped_call_keeps_earlier_rows_and_claims_no_subset_or_estimate(tmp_path):
+    annotate(counting_problems(2), Counting(), tmp_path)
+    before, policy = rows_in(tmp_path), Counting()
+    policy.max_new_tokens = 4096
+    with pytest.warns(UserWarning, match="Stopped"):
+        part = annotate(counting_problems(9), policy, tmp_path, method="full", fraction=0.5, max_tokens=2000)
+    assert (part.rows, rows_in(tmp_path)) == (0, before) and 1900 < part.cost.tokens <= 2000
+    with pytest.raises(InputError, match="dry run needs more"):
+        annotate(counting_problems(9), policy, tmp_path / "dry", dry_run=True, max_tokens=30)
+
+
+def test_gold_answers_as_datasets_have_them(tmp_path):
+    golds = ["One and two.\n#### 3", "It is 1+2, so $\\boxed{3}$.", "<answer> 3 </answer>", None]
+    problems = [Problem("Count.", images=[png()], answer=gold) for gold in golds] + [Problem("<image>Q?", answer=3)]
+    with pytest.raises(InputError, match="1 of 4 problems have an <image> tag"):
+        annotate(problems[:3] + problems[4:], Counting(), tmp_path)
+    with pytest.warns(UserWarning, match="Skipped: 1 of"):
+        rows = annotate(problems, Counting(slip=0), tmp_path, on_invalid="skip").dataset
+    assert rows["mc_scores"] == [[1] * 4] * 12
+    hopeless = [replace(each, source="hard", answer=9) for each in counting_problems(8)]
+    with pytest.warns(UserWarning, match="In hard: The policy is almost never right"):
+        annotate([*counting_problems(8), *hopeless], Counting(), tmp_path, method="fast")
 
 
 def test_problems_in_every_form_give_the_same_rows(tmp_path):

@@ -128,7 +128,7 @@ def test_a_question_stays_with_one_of_several_servers(tmp_path):
 def test_a_problem_that_the_server_cannot_take_is_left_out_and_named(options, tmp_path):
     problems = counting_problems(8)
     bad = [Problem("word " * 200, [["a", "b"]], answer=3, id="long"), Problem("Crash.", answer=3)]
-    with StandIn(context=150, fault=lambda _, body: "Crash" in str(body) and 500) as server:
+    with StandIn(context=150, fault=lambda _, body: "Crash" in str(body) and 504) as server:
         policy = load_policy(server.url)
         with pytest.warns(UserWarning, match="Left out 2 of the problems.*Problem long.*context length"):
             result = annotate([*problems, *bad], policy, tmp_path / "served", **options)
@@ -158,9 +158,13 @@ def test_a_key_goes_only_where_it_is_asked_for_and_into_no_message(monkeypatch):
     with StandIn() as open_to_all, StandIn(key="sesame") as locked:
         shown = [repr(load_policy(each.url)) for each in (open_to_all, locked)]
         with pytest.raises(InputError, match=r"401.*--api-key") as error:
-            load_policy(f"{locked.url}?key=hidden", api_key="mistaken")
+            load_policy(locked.url, api_key="mistaken")
+        for url in (f"{locked.url}?key=hidden", locked.url.replace("//", "//me:hidden@")):
+            with pytest.raises(InputError, match=f"URL of {locked.url} holds a secret"):
+                load_policy(url)
+        shown.append(load_policy(open_to_all.url, extra_body={"key": "sesame"}).fingerprint)
     assert "sesame" not in open_to_all.keys and "sesame" not in str(shown)
-    assert not any(secret in str(error.getrepr(style="short")).rpartition("E ")[2] for secret in ("mistaken", "hidden"))
+    assert "mistaken" not in str(error.value) and error.value.__suppress_context__
 
 
 def test_mistakes_in_naming_a_policy():

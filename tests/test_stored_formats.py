@@ -11,13 +11,14 @@ from hf_bis import (
     PRMTrainer,
     PRMTrainingArguments,
     ProcessRewardModel,
+    annotate,
     evaluate,
     load_problems,
     load_rollouts,
     rebuild_selection,
 )
 from hf_bis.images.pictures import load_image
-from tests.samples import flat, write_jsonl
+from tests.samples import Counting, counting_problems, flat, write_jsonl
 
 STORED = Path(__file__).parent / "stored" / "v1"
 
@@ -87,3 +88,12 @@ def test_an_interrupted_training_resumes(tmp_path):
     trainer.train(resume_from_checkpoint=True)
     assert trainer.progress.rollouts == 2
     assert_stored_scores(model, STORED / "adapter")
+
+
+def test_an_annotation_is_read_and_its_samples_are_reused(tmp_path):
+    stored = STORED.parent / "annotation-v1"
+    rows = load_rollouts(stored).to_list()
+    problems = counting_problems(2, images=[stored / "rollouts.images" / Path(rows[0]["images"][0]["path"]).name])
+    run = shutil.copytree(stored, tmp_path / "run")
+    again = annotate(problems, Counting(fails_at=0), run, rollouts=2, continuations=4)
+    assert list(again.dataset["mc_scores"]) == [row["mc_scores"] for row in rows] and again.cost.reused_tokens > 0

@@ -33,15 +33,20 @@ class Case:
         key: A hash of the question, the pictures' content and the choices.
         pictures: Where each picture goes in a run's folder. It is named for its content.
         choices: The options that the question's text does not list.
-        refusal: Why the policy could not complete one of its prompts.
+        refusals: Why the policy could not complete a prompt of a case, by its key. All cases share it.
     """
 
     problem: Problem
     key: int
     pictures: list[str]
     choices: Sequence[str]
+    refusals: dict[int, str]
     rollouts: list["Rollout"] = field(default_factory=list)
-    refusal: str | None = None
+
+    @property
+    def refusal(self) -> str | None:
+        """Its own, which copies of the problem have too."""
+        return self.refusals.get(self.key)
 
     def picture_bytes(self) -> list[bytes]:
         """Raises if a file changed after the run began."""
@@ -157,6 +162,7 @@ def make_cases(problems: Sequence[Problem]) -> list[Case]:
     """Read every picture, so that a missing or broken one is found before anything is spent."""
     cases: list[Case] = []
     golds: dict[int, str] = {}
+    refusals: dict[int, str] = {}
     checked: dict[str, str] = {}
     for problem in tqdm(problems, "Checking the problems", unit="problem", delay=2, leave=False):
         with problem.named_errors():
@@ -170,7 +176,7 @@ def make_cases(problems: Sequence[Problem]) -> list[Case]:
         # Verdicts are kept by the key, so the same prompt with another gold answer needs its own.
         if golds.setdefault(key, gold := repr(problem.answer)) != gold:
             key = xxhash.xxh3_64_intdigest(gold.encode(), key)
-        cases.append(Case(problem, key, pictures, choices))
+        cases.append(Case(problem, key, pictures, choices, refusals))
     return cases
 
 

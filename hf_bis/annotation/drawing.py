@@ -54,19 +54,17 @@ class _Waiting:
 
 
 class Drawer:
-    """`after_reply` is called whenever samples were stored."""
+    """Runs tasks."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, samples: Samples, budget: Budget, after_reply: Callable[[], None]
-    ) -> None:
-        self.dispatcher, self.samples, self.budget, self._after_reply = dispatcher, samples, budget, after_reply
+    def __init__(self, dispatcher: Dispatcher, samples: Samples, budget: Budget) -> None:
+        self.dispatcher, self.samples, self.budget = dispatcher, samples, budget
         # A prefix, the number of its first sample, and how many.
         self._queue: deque[tuple[Prefix, int, int]] = deque()
         self._waiting: dict[Prefix, list[tuple[int, _Waiting]]] = {}
         self._outstanding = self._refusals = 0
         self._pictures = lru_cache(maxsize=64)(Case.picture_bytes)
 
-    def run(self, next_task: Callable[[], Task | None]) -> None:
+    def run(self, next_task: Callable[[], Task | None], after_reply: Callable[[], None]) -> None:
         """Work until nothing is in flight and `next_task` has none to give, or until the budget is spent."""
         while not self.budget.is_spent:
             while self._outstanding < self.dispatcher.width:
@@ -89,7 +87,7 @@ class Drawer:
                     self.budget.settle(count, [each.tokens for each in outcome])
                     self.samples.record(prefix, first, outcome)
                     self._refusals = 0
-                    self._after_reply()
+                    after_reply()
                 self._wake(prefix)
 
     def _send(self) -> bool:
@@ -146,7 +144,7 @@ class Drawer:
 
     def _refuse(self, case: Case, error: RefusedPrompt) -> None:
         self._refusals += not case.refusal
-        case.refusal = f"{case.problem.name}: {error}"
+        case.refusals[case.key] = f"{case.problem.name}: {error}"
         # Refusals come back sooner than answers, so many in a row show nothing while others are in flight.
         if self._refusals >= _REFUSALS_IN_A_ROW + 2 * self.dispatcher.width:
             raise InputError(f"The policy refused {self._refusals:,} problems in a row. {case.refusal}")

@@ -1,6 +1,6 @@
 """What `annotate` returns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,6 @@ from hf_bis.io.text_table import format_table
 if TYPE_CHECKING:
     from datasets import Dataset
 
-_ALMOST_NEVER, _OFTEN, _MOSTLY = 0.02, 0.1, 0.5
 _CHARS_A_TOKEN = 4
 _FAST_NOTE = (
     "fast gives hard labels. A step that a right answer vouches for scores 1 with no samples, and one that stopped at "
@@ -125,21 +124,3 @@ def full_tokens(prefixes: Iterable[Prefix], limit: int) -> int:
     return round(
         known + limit * other_chars * (sampled_tokens / sampled_chars if sampled_chars else 1 / _CHARS_A_TOKEN)
     )
-
-
-def policy_trouble(seen: Mapping[str, int]) -> str | None:
-    """What is wrong with a policy that gave these samples, if anything is."""
-    count = seen["count"]
-    if seen["cut_off"] > _OFTEN * count:
-        return f"{seen['cut_off']:,} of the policy's {count:,} samples were cut off. Raise its limit of new tokens."
-    if seen["unanswered"] > _MOSTLY * count:
-        return (
-            f"{seen['unanswered']:,} of the policy's {count:,} samples state no readable answer, and count as wrong. "
-            "Change its instruction, or bring a grader."
-        )
-    if seen["right"] < _ALMOST_NEVER * count:
-        return (
-            f"The policy is almost never right: {seen['right']:,} of {count:,} samples. Nearly every step would be "
-            "labelled wrong. Check the gold answers, or use a stronger policy."
-        )
-    return None

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hf_bis.annotation.cases import Case, Rollout
-from hf_bis.annotation.drawing import Task
 from hf_bis.annotation.samples import Samples
 from hf_bis.answers.steps import BLANK_LINE, Separator, split_steps, text_of
 from hf_bis.generation.policy import Completion
@@ -18,11 +17,6 @@ class Writing:
     max_steps: int
     separator: Separator
     keep_reasoning: bool
-
-    def task(self, case: Case, samples: Samples) -> Task:
-        """Draw a case's solutions, unless it has candidates."""
-        if not case.problem.candidates:
-            yield [(samples.root(case), self.count)]
 
     def add_rollouts(self, case: Case, samples: Samples) -> int:
         """Returns how many were left out, because they are empty or have a blank step."""

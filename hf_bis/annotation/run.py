@@ -1,8 +1,6 @@
 """One call of `annotate`: first new solutions, which are cheap and show how the policy does, then continuations."""
 
 import gc
-import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,24 +8,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from tqdm import tqdm
 
 from hf_bis.annotation.cases import Case
 from hf_bis.annotation.drawing import Budget, Drawer, Task
 from hf_bis.annotation.exact import Race, Rules, certain, first_task
 from hf_bis.annotation.methods import Scores, fast_scores, fast_task, full_scores, full_task
-from hf_bis.annotation.results import full_tokens, policy_trouble
+from hf_bis.annotation.progress import Progress
 from hf_bis.annotation.rollouts import Writing
 from hf_bis.annotation.rows import profile
 from hf_bis.annotation.samples import Samples
 from hf_bis.curation.strategies import Plan
-from hf_bis.errors import printable
 from hf_bis.generation.dispatch import Dispatcher
 
 Method = Literal["full", "exact", "fast"]
-
-# One hard problem says nothing about the policy, and it has about this many samples.
-_SAMPLES_TO_JUDGE = {"Writing solutions": 64, "Sampling": 2048}
 
 
 @dataclass(frozen=True)
@@ -51,8 +44,7 @@ class Run:
         self, cases: list[Case], scheme: Scheme, samples: Samples, dispatcher: Dispatcher, budget: Budget
     ) -> None:
         self.cases, self.empty, self._scheme, self._samples = cases, 0, scheme, samples
-        self._drawer = Drawer(dispatcher, samples, budget, self._after_reply)
-        self._bar, self._next_look, self._full, self._has_warned = tqdm(disable=True), 0.0, 0, False
+        self._drawer, self._progress = Drawer(dispatcher, samples, budget), Progress(samples, scheme.limit)
 
     def annotate(self) -> list[Scores]:
         """The rows to write, in input order."""
@@ -61,17 +53,17 @@ class Run:
             for case in to_write:
                 samples.root(case)
             samples.recall()
-            self._each("Writing solutions", (scheme.writing.task(case, samples) for case in to_write))
-            self._judge_the_policy(at_least=8, by_source=True)
+            self._each(to_write, lambda case: iter([[(samples.root(case), scheme.writing.count)]]), is_writing=True)
+            self._progress.judge_all()
         self.empty = sum(scheme.writing.add_rollouts(case, samples) for case in self.cases)
         samples.recall()
         if scheme.method == "exact" and scheme.plan:
             annotated = self._exact(scheme.plan)
         else:
             task = fast_task if scheme.method == "fast" else full_task
-            self._each("Sampling", (task(case, limit) for case in self.cases))
+            self._each(self.cases, lambda case: task(case, limit))
             annotated = self._kept([each for case in self.cases if not case.refusal for each in self._scores(case)])
-        self._judge_the_policy(at_least=8, by_source=True)
+        self._progress.judge_all()
         return annotated
 
     def _scores(self, case: Case) -> Iterable[Scores]:
@@ -92,7 +84,7 @@ class Run:
         limit = self._scheme.limit
         if self._drawer.budget.is_spent:
             return []
-        self._each("Sampling", (first_task(case) for case in self.cases))
+        self._each(self.cases, first_task)
         while rollouts := [each for case in self.cases if not case.refusal for each in case.rollouts]:
             rows = profile(Scores(each, [1.0] * len(each.steps), []) for each in rollouts)
             rules = Rules(rollouts, plan.tie_order(rows).tolist() if plan.ties == "hash" else None, limit, plan.alpha)
@@ -115,53 +107,33 @@ class Run:
                     turns.rotate(-1)
             return None
 
-        self._draw(
-            "Settling the subset",
-            next_task,
-            sum(each.quota for each in races),
-            lambda: sum(len(each.complete) for each in races),
-        )
+        def done() -> int:
+            return sum(len(each.complete) for each in races)
 
-    def _each(self, title: str, tasks: Iterable[Task]) -> None:
+        self._draw("Settling the subset", next_task, sum(each.quota for each in races), done)
+
+    def _each(self, cases: list[Case], task_of: Callable[[Case], Task], *, is_writing: bool = False) -> None:
         done = 0
 
-        def counted(task: Task) -> Task:
+        def counted(case: Case) -> Task:
             nonlocal done
-            yield from task
+            yield from task_of(case)
             done += 1
 
-        waiting = map(counted, tasks)
-        total = sum(not case.problem.candidates or title == "Sampling" for case in self.cases)
-        self._draw(title, lambda: next(waiting, None), total, lambda: done)
+        waiting, title = map(counted, cases), "Writing solutions" if is_writing else "Sampling"
+        self._draw(title, lambda: next(waiting, None), len(cases), lambda: done, is_writing=is_writing)
 
-    def _draw(self, title: str, next_task: Callable[[], Task | None], total: int, done: Callable[[], int]) -> None:
-        self._title, self._done, self._full_at = title, done, 0.0
-        with tqdm(desc=title, total=total, delay=2, leave=False, smoothing=0) as self._bar, _heap_frozen():
-            self._drawer.run(next_task)
-
-    def _after_reply(self) -> None:
-        self._judge_the_policy(at_least=_SAMPLES_TO_JUDGE.get(self._title, 2048))
-        if (now := time.monotonic()) < self._next_look:
-            return
-        self._next_look, seen = now + 0.5, self._samples.seen
-        # The estimate visits every prefix, so it is made again only when the tokens have grown by half.
-        if self._title != "Writing solutions" and seen["tokens"] > self._full_at:
-            self._full, self._full_at = (
-                full_tokens(self._samples.prefixes.values(), self._scheme.limit),
-                1.5 * seen["tokens"],
-            )
-        share = f", {seen['tokens'] / self._full:.1%} of full" if self._full else ""
-        self._bar.set_postfix_str(f"{self._samples.spent['tokens']:,} tokens{share}", refresh=False)
-        self._bar.update(self._done() - self._bar.n)
-
-    def _judge_the_policy(self, *, at_least: int, by_source: bool = False) -> None:
-        """One source with unusable gold answers would hide among the others."""
-        kinds = [("", self._samples.seen, at_least)]
-        kinds += [(f"In {name}: ", each, 32) for name, each in self._samples.by_source.items()] if by_source else []
-        for where, seen, least in kinds:
-            if not self._has_warned and seen["count"] >= least and (trouble := policy_trouble(seen)):
-                self._has_warned = True
-                warnings.warn(printable(where + trouble), stacklevel=2)
+    def _draw(
+        self,
+        title: str,
+        next_task: Callable[[], Task | None],
+        total: int,
+        done: Callable[[], int],
+        *,
+        is_writing: bool = False,
+    ) -> None:
+        with self._progress.stage(title, total, done, is_writing=is_writing) as after_reply, _heap_frozen():
+            self._drawer.run(next_task, after_reply)
 
 
 @contextmanager

@@ -127,10 +127,10 @@ def test_a_question_stays_with_one_of_several_servers(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"fraction": 0.25}, {"method": "fast"}])
 def test_a_problem_that_the_server_cannot_take_is_left_out_and_named(options, tmp_path):
     problems = counting_problems(8)
-    bad = [Problem("word " * 200, [["a", "b"]], answer=3, id="long"), Problem("Crash.", answer=3)]
+    bad = [Problem("word " * 200, [["a", "b"]], answer=3, id="long")] * 2 + [Problem("Crash.", answer=3)]
     with StandIn(context=150, fault=lambda _, body: "Crash" in str(body) and 504) as server:
         policy = load_policy(server.url)
-        with pytest.warns(UserWarning, match="Left out 2 of the problems.*Problem long.*context length"):
+        with pytest.warns(UserWarning, match="Left out 3 of the problems.*Problem long.*context length"):
             result = annotate([*problems, *bad], policy, tmp_path / "served", **options)
         with pytest.raises(InputError, match="refused every problem"):
             annotate(bad, policy, tmp_path / "served", **options)

@@ -1,4 +1,4 @@
-"""What a user sees during a run: its progress, its cost, and an early word on a policy that will give useless labels."""
+"""What a user sees during a run: its progress, its cost, and an early word on a useless policy."""
 
 import time
 import warnings

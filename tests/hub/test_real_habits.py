@@ -159,3 +159,25 @@ def test_a_push_outlasts_a_rate_limit_a_gateway_page_and_a_dropped_connection(hu
         assert mock.call(121) in clock.sleep.call_args_list
     """)
     assert not hub.faults and "bis-50/train-00000-of-00001.parquet" in hub.files(REPO)
+
+
+def test_problems_from_the_hub_are_annotated_and_pushed_with_their_pictures(hub, tmp_path):
+    rows = {
+        "question": ["Count.", "Count on."],
+        "answer": ["3", "3"],
+        "image": [{"bytes": png(n), "path": None} for n in (0, 1)],
+    }
+    hub.put("datasets/me/problems", {"train.parquet": parquet(**rows), "test.parquet": parquet(question=["Held out."])})
+    hub.run("""
+        from hf_bis import annotate, push_dataset
+        from tests.samples import Counting
+        rows = annotate("me/problems", Counting(), "run", fraction=0.5).dataset
+        push_dataset(rows, "me/ours")
+        rows.push_to_hub("me/stock")
+    """)
+    for repo in ("ours", "stock"):
+        files = hub.files(f"datasets/me/{repo}")
+        (shard,) = (content for name, content in files.items() if name.endswith(".parquet") and "light" not in name)
+        images = pq.read_table(io.BytesIO(shard))["images"].to_pylist()
+        assert len(images) == 4 and {each["bytes"] for (each,) in images} <= {png(0), png(1)}
+        assert not any(tmp_path.name.encode() in content for content in files.values())

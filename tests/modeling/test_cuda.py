@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks.plain_model import plain_scores
-from hf_bis import PRMTrainer, PRMTrainingArguments, Problem, ProcessRewardModel
+from hf_bis import PRMTrainer, PRMTrainingArguments, Problem, ProcessRewardModel, Prompt, load_policy
 from hf_bis.modeling.engine.packing import make_packs
 from tests.samples import as_dataset, flat, picture, training_rows
 
@@ -65,3 +65,15 @@ def test_training_with_the_gpu_defaults(tiny, family, loading, lora_rank, tmp_pa
         model.score_many([PROBLEM]),
     )
     assert flat(loaded) == pytest.approx(flat(trained), abs=0.05)
+
+
+@paper_families
+def test_the_local_policy_draws_what_it_does_on_a_cpu(backbone_folder, family):
+    prompts = [Prompt("Q?", [picture()], steps, n=4) for steps in ([], ["One."])]
+    policies = (
+        load_policy(backbone_folder(family), max_new_tokens=4, dtype="float32", device_map=each)
+        for each in ("cpu", "cuda")
+    )
+    on_cpu, on_gpu = (flat(policy.complete(prompts)) for policy in policies)
+    # Rounding can tip a draw now and then.
+    assert sum(first == second for first, second in zip(on_cpu, on_gpu, strict=True)) >= 6

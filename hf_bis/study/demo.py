@@ -22,7 +22,10 @@ from hf_bis.study.testbed import BACKBONE, PROCESSOR_KWARGS
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.trainer import PRMTrainer
 
-SOURCES = (Source("large-digits", 2, misread=0.08), Source("small-digits", 2, misread=0.09, font_size=80, clutter=3))
+SOURCES = (
+    Source("large-digits", 2, misread=0.08, wordings=3),
+    Source("small-digits", 2, misread=0.09, font_size=80, clutter=3, wordings=3),
+)
 CANDIDATES = 16
 
 
@@ -48,13 +51,11 @@ def run_demo(
     output: Path, say: Callable[[str], None], *, backbone: str = BACKBONE, questions: int = 160, seed: int = 0
 ) -> DemoResult:
     """Run the demo in `output`, with `questions` training pictures, telling `say` about each stage."""
-    say(f"1/4 Drawing {questions} pictures, and annotating the best 25% of their solutions")
+    say(f"1/4 Drawing {questions} pictures, solving them, and annotating the solutions")
     solver = Solver(SOURCES, questions // len(SOURCES), seed)
-    options: dict[str, Any] = {"rollouts": 32, "seed": seed}
-    folder = output / f"annotation-{seed}"
-    subset = annotate(solver.problems, solver, folder, fraction=0.25, **options)
-    say(f"{subset}\n\n2/4 Annotating the rest too, for the report on what BIS kept")
-    selection = select(annotate(solver.problems, solver, folder, **options).dataset, 0.25)
+    annotation = annotate(solver.problems, solver, output / f"annotation-{seed}", method="fast", rollouts=32, seed=seed)
+    say(f"{annotation}\n\n2/4 Selecting by BIS")
+    selection = select(annotation.dataset, 0.25, seed=seed)
     selection.write(output / "subset.parquet")
     selection.write_report(output / "report.html")
     say(f"{selection.summary}\n\n3/4 Training {backbone}")
@@ -64,12 +65,15 @@ def run_demo(
     arguments = PRMTrainingArguments(
         str(output / "model"),
         learning_rate=1e-4,
+        # The model begins to read the picture late, so the rate stays high until the last quarter.
+        lr_scheduler_type="warmup_stable_decay",
+        lr_scheduler_kwargs={"num_decay_steps": len(selection) // 64},
         rollouts_per_update=16,
         logging_steps=10,
         save_strategy="no",
         seed=seed,
     )
-    trainer = PRMTrainer(model, arguments, subset.dataset)
+    trainer = PRMTrainer(model, arguments, selection.dataset)
     trainer.train()
     trainer.save_model()
     del trainer, model

@@ -65,9 +65,6 @@ def run_demo(
     arguments = PRMTrainingArguments(
         str(output / "model"),
         learning_rate=1e-4,
-        # The model begins to read the picture late, so the rate stays high until the last quarter.
-        lr_scheduler_type="warmup_stable_decay",
-        lr_scheduler_kwargs={"num_decay_steps": len(selection) // 64},
         rollouts_per_update=16,
         logging_steps=10,
         save_strategy="no",

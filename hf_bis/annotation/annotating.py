@@ -7,7 +7,6 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, replace
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
@@ -37,7 +36,7 @@ from hf_bis.data.sources.overwriting import refuse_overwriting
 from hf_bis.errors import InputError, check_choice
 from hf_bis.generation.dispatch import dispatching
 from hf_bis.generation.policy import Policy
-from hf_bis.io.atomic import StrPath
+from hf_bis.io.atomic import StrPath, output_folder
 from hf_bis.io.run_folder import annotation_folder
 
 _MAX_CONTINUATIONS = 4096
@@ -133,20 +132,16 @@ class Annotator:
             raise InputError("grader is a function of a solution and the gold answer.")
         if self.max_tokens is not None and not self.max_tokens >= 0:
             raise InputError(f"max_tokens is {self.max_tokens}; it must be at least 0.")
-        path = (
-            cache_folder() / "annotations" / uuid.uuid4().hex if self.output is None else Path(self.output).expanduser()
-        )
-        if path.exists() and not path.is_dir():
-            raise InputError(f"The output {path} is a file; name a folder.")
+        path = cache_folder() / "annotations" / uuid.uuid4().hex if self.output is None else output_folder(self.output)
         self._folder = annotation_folder(path)
         self._folder.holds({})
         problems, inputs = read_problems(self.problems, self.reader)
         refuse_overwriting(self._folder.results, inputs)
         problems = annotatable(problems, self.grader, skip=self.reader.options.on_invalid == "skip")
         if plan := self.scheme.plan:
-            plan.check_sources(
-                Counter(each.source for each in problems for _ in each.candidates or range(self.scheme.writing.count))
-            )
+            count = self.scheme.writing.count
+            sizes = Counter(each.source for each in problems for _ in each.candidates or range(count))
+            plan.check_sources(sizes, sizes.total())
         self._cases = make_cases(problems)
 
     def run(self, policy: Policy) -> Annotation:
@@ -175,8 +170,8 @@ class Annotator:
                 warnings.warn(
                     f"Stopped at the limit of {self.max_tokens:,} tokens. Repeat the run to go on.", stacklevel=3
                 )
-            annotated = [] if self.dry_run else annotated
-            dataset = self._written(annotated, is_finished=not (budget.is_spent or self.dry_run))
+            annotated, finished = [] if self.dry_run else annotated, not (budget.is_spent or self.dry_run)
+            dataset = self._written(annotated, is_finished=finished)
         if self.dry_run and budget.is_spent:
             raise InputError(f"The dry run needs more than {self.max_tokens:,} tokens. Repeat it to go on.")
         scale, spent, seen = len(self._cases) / len(cases), samples.spent, samples.seen
@@ -189,7 +184,7 @@ class Annotator:
             problems=len(self._cases),
             rollouts=sum(len(case.rollouts) for case in cases),
             rows=len(annotated),
-            finished=not (budget.is_spent or self.dry_run),
+            finished=finished,
             cost=Cost(
                 spent["tokens"], spent["continuations"], spent["rollouts"], seen["tokens"] - spent["tokens"], full
             ),

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import filterfalse
 from pathlib import PurePath
 
@@ -11,7 +12,7 @@ import msgspec
 import xxhash
 from tqdm import tqdm
 
-from hf_bis.answers.grading import Grader, agrees, asking, check_gold, find_answer, read_answer, read_gold
+from hf_bis.answers.grading import Grader, agrees, asking, find_answer, read_answer, read_gold
 from hf_bis.answers.marked import marked_answer
 from hf_bis.answers.reasoning import reply_of
 from hf_bis.answers.steps import BLANK_LINE
@@ -82,7 +83,7 @@ class Prefix:
 
     def known(self, limit: int) -> int:
         """How many samples from the first are stored without a gap, up to `limit`."""
-        return min((~self.drawn & (self.drawn + 1)).bit_length() - 1, limit)
+        return min(trailing_ones(self.drawn), limit)
 
     def successes(self, count: int) -> int:
         """How many of the first `count` samples are right."""
@@ -96,7 +97,7 @@ class Rollout:
     Attributes:
         number: Its position among its case's candidates or samples.
         prefixes: One for each step. Rollouts that begin alike share them.
-        is_right: Whether it ends in the gold answer; None if it states no answer.
+        is_right: Whether it ends in the gold answer; None if it states no answer, or the method has no use for it.
     """
 
     case: Case
@@ -111,6 +112,7 @@ class Judge:
 
     def __init__(self, grader: Grader | None, *, continues_text: bool) -> None:
         self._joint = "" if continues_text else BLANK_LINE
+        self._gold = lru_cache(maxsize=1024)(lambda case: read_gold(case.problem.answer, case.problem.options))
         self.grader, self._ask = grader, None if grader is None else asking(grader)
 
     def name_for(self, case: Case) -> str | None:
@@ -130,7 +132,12 @@ class Judge:
         if completion.finish == "length" and not marked_answer(reply_of(text), options)[1]:
             return None
         given = read_answer(find_answer(text, options), options)
-        return None if given is None else agrees(given, read_gold(problem.answer, options))
+        return None if given is None else agrees(given, self._gold(case))
+
+
+def trailing_ones(mask: int) -> int:
+    """How many bits are set from the lowest on, without a gap."""
+    return (~mask & (mask + 1)).bit_length() - 1
 
 
 def annotatable(problems: list[Problem], grader: Grader | None, *, skip: bool) -> list[Problem]:
@@ -152,9 +159,7 @@ def annotatable(problems: list[Problem], grader: Grader | None, *, skip: bool) -
             warnings.warn(f"Skipped: {message.partition('. ')[0]}. The first is {found[0].name}.", stacklevel=2)
             problems = list(filterfalse(has_it, problems))
     for problem in problems if grader is None else ():
-        if problem.choices is not None:
-            with problem.named_errors():
-                check_gold(problem.answer, problem.options)
+        problem.check_answer()
     return problems
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from hf_bis.annotation.cases import Case, Prefix
+from hf_bis.annotation.cases import Case, Prefix, trailing_ones
 from hf_bis.annotation.samples import Samples
 from hf_bis.errors import InputError
 from hf_bis.generation.dispatch import Dispatcher
@@ -124,9 +124,9 @@ class Drawer:
         prefix.asked |= missing
         # A kill can leave gaps.
         while missing:
-            first = (missing & -missing).bit_length() - 1
+            first = trailing_ones(~missing)
             run = missing >> first
-            length = (~run & (run + 1)).bit_length() - 1
+            length = trailing_ones(run)
             self._queue.append((prefix, first, length))
             missing = run >> length << (first + length)
 

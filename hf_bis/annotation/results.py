@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hf_bis.annotation.cases import Prefix
+from hf_bis.generation.policy import CHARS_A_TOKEN
 from hf_bis.io.results import AsJson
 from hf_bis.io.text_table import format_table
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-_CHARS_A_TOKEN = 4
 _FAST_NOTE = (
     "fast gives hard labels. A step that a right answer vouches for scores 1 with no samples, and one that stopped at "
     "its first success scores too high, so reliability is inflated and soft labels are biased."
@@ -121,6 +121,4 @@ def full_tokens(prefixes: Iterable[Prefix], limit: int) -> int:
             sampled_tokens, sampled_chars = sampled_tokens + prefix.tokens / count, sampled_chars + chars
         else:
             other_chars += chars
-    return round(
-        known + limit * other_chars * (sampled_tokens / sampled_chars if sampled_chars else 1 / _CHARS_A_TOKEN)
-    )
+    return round(known + limit * other_chars * (sampled_tokens / sampled_chars if sampled_chars else 1 / CHARS_A_TOKEN))

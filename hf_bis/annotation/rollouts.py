@@ -18,9 +18,9 @@ class Writing:
     separator: Separator
     keep_reasoning: bool
 
-    def add_rollouts(self, case: Case, samples: Samples) -> int:
-        """Returns how many were left out, because they are empty or have a blank step."""
-        found = self._given(case, samples) if case.problem.candidates else self._written(case, samples)
+    def add_rollouts(self, case: Case, samples: Samples, *, graded: bool) -> int:
+        """Returns how many were left out as empty or with a blank step. Candidates get a verdict only if `graded`."""
+        found = self._given(case, samples, graded) if case.problem.candidates else self._written(case, samples)
         for number, steps, is_right in found:
             if steps and all(map(str.strip, steps)):
                 case.rollouts.append(Rollout(case, number, steps, samples.prefixes_of(case, steps), is_right))
@@ -34,8 +34,10 @@ class Writing:
             found.append((number, merged(steps, self.max_steps), is_right if solution.finish != "length" else None))
         return found
 
-    def _given(self, case: Case, samples: Samples) -> list[tuple[int, list[str], bool | None]]:
+    def _given(self, case: Case, samples: Samples, graded: bool) -> list[tuple[int, list[str], bool | None]]:
         problem = case.problem
+        if not graded:
+            return [(number, steps, None) for number, steps in enumerate(problem.steps)]
         verdicts = (samples.judge.verdict(case, (), Completion(text_of(each), 0)) for each in problem.solutions)
         flags = problem.correct if problem.correct is not None and not samples.judge.grader else verdicts
         return list(zip(range(len(problem.steps)), problem.steps, flags, strict=True))

@@ -55,7 +55,9 @@ class Run:
             samples.recall()
             self._each(to_write, lambda case: iter([[(samples.root(case), scheme.writing.count)]]), is_writing=True)
             self._progress.judge_all()
-        self.empty = sum(scheme.writing.add_rollouts(case, samples) for case in self.cases)
+        self.empty = sum(
+            scheme.writing.add_rollouts(case, samples, graded=scheme.method == "fast") for case in self.cases
+        )
         samples.recall()
         if scheme.method == "exact" and scheme.plan:
             annotated = self._exact(scheme.plan)

@@ -2,14 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import IO
 
 import msgspec
 import xxhash
 
 from hf_bis.annotation.cases import Case, Judge, Prefix
 from hf_bis.generation.policy import Completion, Finish
-from hf_bis.io.run_folder import RunFolder
+from hf_bis.io.run_folder import Journal, RunFolder
 
 # llama-server takes 32 bits, and some servers a signed number.
 _SEEDS = 2**31 - 2**20
@@ -47,7 +46,7 @@ class Samples:
         self.spent: Counter[str] = Counter()
         self.seen: Counter[str] = Counter()
         self.by_source: dict[str, Counter[str]] = defaultdict(Counter)
-        self._journal: IO[bytes] | None = None
+        self._journal: Journal | None = None
 
     def root(self, case: Case) -> Prefix:
         """The empty prefix, whose samples are new solutions."""
@@ -86,8 +85,7 @@ class Samples:
             entry.right, entry.judge = self._verdicts(prefix, completions), self.judge.name_for(prefix.case)
         finally:
             self._journal = self._journal or self._folder.open_journal()
-            self._journal.write(msgspec.json.encode(entry) + b"\n")
-            self._journal.flush()
+            self._journal.add(entry)
         self.spent["tokens"] += sum(tokens)
         self.spent["continuations" if prefix.depth else "rollouts"] += len(tokens)
         self._take(prefix, entry, completions)

@@ -103,10 +103,10 @@ class Plan:
         draws = np.stack([mix(profile.text, int(self.seed)), profile.prompt], axis=1)
         return np.unique(draws, axis=0, return_inverse=True)[1].ravel()
 
-    def check_sources(self, sizes: Mapping[Any, int]) -> None:
-        """Raise if pools of these sizes are so many that one row of each is far more than the fraction."""
+    def check_sources(self, sizes: Mapping[Any, int], rows: int) -> None:
+        """Raise if pools of these sizes, of `rows` in all, are so many that one row each far exceeds the fraction."""
         kept, wanted = sum(map(self.quota, sizes.values())), (self.fraction or 1) * sum(sizes.values())
-        if self.per_source and len(sizes) >= max(10, sum(sizes.values()) / 5) and kept > 1.5 * wanted:
+        if self.per_source and len(sizes) >= max(10, rows / 5) and kept > 1.5 * wanted:
             raise InputError(
                 f"The column source has {len(sizes):,} values, such as {next(iter(sizes))!r:.60}. With at least one "
                 f"row of each, {kept:,} would be kept where the fraction asks for {wanted:,.0f}. Rank all rows "

@@ -76,7 +76,8 @@ class Subset:
         """Raise if a `source` column has so many values that one row for each is far more than the fraction."""
         files = {file.source for each in self.pool.provenance.inputs for file in each.files}
         if not files.issuperset(self._cuts):
-            self.plan.check_sources({name: len(rows) for name, rows in self.plan.pools(self.profile).items()})
+            sizes = {name: len(rows) for name, rows in self.plan.pools(self.profile).items()}
+            self.plan.check_sources(sizes, len(self.kept))
 
     def __len__(self) -> int:
         return len(self.rows)

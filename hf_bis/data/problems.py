@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from hf_bis.answers.choices import Choices, Options, options_of
+from hf_bis.answers.grading import check_gold
 from hf_bis.answers.steps import Candidate, split_into
 from hf_bis.data.messages import Messages, read_messages
 from hf_bis.errors import InputError
@@ -121,6 +122,12 @@ class Problem:
             raise ValueError("the text holds half of a surrogate pair, which is not Unicode.") from None
         numbers = self.step_labels and [list(map(signed, each)) for each in self.step_labels]
         return replace(self, correct=self.correct and list(map(bool, self.correct)), step_labels=numbers)
+
+    def check_answer(self) -> None:
+        """Raise if the gold answer is the position of one of the given choices."""
+        if self.choices is not None and self.answer is not None:
+            with self.named_errors():
+                check_gold(self.answer, self.options)
 
     @contextmanager
     def named_errors(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from hf_bis.answers.marked import marked_answer
 from hf_bis.answers.steps import BLANK_LINE
 from hf_bis.generation.dialects import Dialect
 from hf_bis.generation.endpoint import Address, Choice, Endpoint, Reply, ServerError, Usage
-from hf_bis.generation.policy import Completion, Prompt, RefusedPrompt
+from hf_bis.generation.policy import CHARS_A_TOKEN, Completion, Prompt, RefusedPrompt
 from hf_bis.generation.sampling import Sampling, first_step
 from hf_bis.images.pictures import portable_picture, read_image_bytes
 
@@ -26,7 +26,6 @@ Result = TypeVar("Result")
 
 _TOO_LONG = re.compile(r"context|max_(?:completion_)?tokens", re.IGNORECASE)
 _CROWDED = "Context size has been exceeded"
-_CHARS_A_TOKEN = 4
 
 
 class Connection:
@@ -133,7 +132,7 @@ class Connection:
             texts = [text.lstrip().removeprefix(beginning) for text in texts]
         # The count is of all samples together, so it is shared out by their lengths.
         ends = [sum(len(text) + 1 for text in texts[:count]) for count in range(len(texts) + 1)]
-        total = (reply.usage or Usage()).completion_tokens or -(-ends[-1] // _CHARS_A_TOKEN)
+        total = (reply.usage or Usage()).completion_tokens or -(-ends[-1] // CHARS_A_TOKEN)
         shares = [end * total // ends[-1] for end in ends]
         return [
             Completion(text, after - before, "length" if each.finish_reason == "length" else "end")

@@ -1,7 +1,6 @@
 """Requests to one OpenAI-compatible server, and their failures as errors that hold no key."""
 
 import asyncio
-import os
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -94,7 +93,6 @@ class Endpoint:
     """Lives on one event loop."""
 
     def __init__(self, address: Address, concurrency: int) -> None:
-
         self.address, self.concurrency, self._slots = address, concurrency, asyncio.Semaphore(concurrency)
         self._narrowing = asyncio.Lock()
         url, _, query = address.url.partition("?")
@@ -159,8 +157,3 @@ class Endpoint:
             except openai.APIConnectionError as error:
                 cause = address.scrubbed(str(error.__cause__ or "") or str(error))
                 raise ServerError(f"{address} does not answer: {cause}") from None
-
-
-def key_from_environment() -> str | None:
-    """The key that OpenAI's own client would send."""
-    return os.environ.get("OPENAI_API_KEY")

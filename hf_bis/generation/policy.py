@@ -9,6 +9,9 @@ from hf_bis.images.inputs import ImageInput
 
 Finish = Literal["end", "step", "length"]
 
+# For text whose tokens nobody counted.
+CHARS_A_TOKEN = 4
+
 
 @dataclass(frozen=True)
 class Prompt:

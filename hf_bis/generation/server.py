@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -12,7 +13,7 @@ from typing import Any
 from hf_bis.errors import InputError
 from hf_bis.generation.connection import Connection, connected
 from hf_bis.generation.dialects import Dialect, find_dialect
-from hf_bis.generation.endpoint import Address, ServerError, key_from_environment
+from hf_bis.generation.endpoint import Address, ServerError
 from hf_bis.generation.policy import Completion, Prompt
 from hf_bis.generation.sampling import Sampling
 
@@ -88,7 +89,7 @@ class ServerPolicy:
                 return address, *connection.run(self._ask(connection, model)).result()
         except ServerError as error:
             # A key for OpenAI is not shown to a server that asks for none.
-            if error.status in (401, 403) and not address.api_key and (key := key_from_environment()):
+            if error.status in (401, 403) and not address.api_key and (key := os.environ.get("OPENAI_API_KEY")):
                 return self._check(replace(address, api_key=key), model)
             advice = " Give its key with --api-key (api_key=), or in OPENAI_API_KEY." * (error.status in (401, 403))
             raise InputError(f"{error}{advice}") from None

@@ -20,6 +20,14 @@ def output_path(path: StrPath) -> Path:
     return Path(path).expanduser()
 
 
+def output_folder(path: StrPath) -> Path:
+    """The folder that the user named as an output."""
+    folder = Path(path).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"The output {folder} is a file; name a folder.")
+    return folder
+
+
 @contextmanager
 def staging_folder(folder: Path) -> Iterator[Path]:
     """Yield a hidden scratch folder inside `folder`, from which a rename cannot cross file systems."""

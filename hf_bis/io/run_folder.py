@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -17,6 +17,22 @@ from hf_bis.io.atomic import check_version, write_json
 FORMAT_VERSION = 1
 
 _RESULTS = ("run.json", "study.json", "annotation.json", "choices.jsonl", "metrics.json")
+
+
+class Journal:
+    """One process's entries, one on a line."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb")
+
+    def add(self, entry: Any) -> None:
+        """Record it at once, so that a kill loses nothing that is finished."""
+        self._file.write(msgspec.json.encode(entry) + b"\n")
+        self._file.flush()
+
+    def close(self) -> None:
+        """Close the file."""
+        self._file.close()
 
 
 class RunFolder:
@@ -98,10 +114,10 @@ class RunFolder:
                     with suppress(msgspec.DecodeError):
                         yield msgspec.json.decode(line, type=kind)
 
-    def open_journal(self) -> IO[bytes]:
-        """A file for this process's entries, one on a line. Open it while `claimed`, so that it goes with its run."""
+    def open_journal(self) -> Journal:
+        """A file for this process's entries. Open it while `claimed`, so that it goes with its run."""
         self._journals.mkdir(exist_ok=True)
-        return (self._journals / f"{uuid.uuid4().hex}.jsonl").open("wb")
+        return Journal(self._journals / f"{uuid.uuid4().hex}.jsonl")
 
     def drop_journal(self) -> None:
         """Remove all entries."""

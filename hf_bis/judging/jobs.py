@@ -20,7 +20,7 @@ from hf_bis.data.problems import Problem
 from hf_bis.data.sources.overwriting import refuse_overwriting
 from hf_bis.errors import InputError, check_choice
 from hf_bis.images.pictures import load_image, paste_into_grid
-from hf_bis.io.atomic import StrPath, output_path
+from hf_bis.io.atomic import StrPath, output_folder, output_path
 from hf_bis.io.run_folder import mark_as_results
 from hf_bis.judging.pictures import PICTURES_FILE, Seen, as_scored, input_digest, pictures_of, saved_pictures
 from hf_bis.judging.runs import Run, finished_run, run_folder, saved_scores
@@ -76,11 +76,9 @@ class Job:
                 f"scores; got {type(self.scorer).__name__}. Load a model with ProcessRewardModel.from_pretrained."
             )
         self._earlier = finished_run(self.data) if isinstance(self.data, str | os.PathLike) else None
-        self._folder = None if self.output is None else Path(self.output).expanduser()
+        self._folder = None if self.output is None else output_folder(self.output)
         self._inputs: list[str] = []
         self.problems = self._read()
-        if self._folder and self._folder.exists() and not self._folder.is_dir():
-            raise InputError(f"The output {self._folder} is a file; name a folder.")
         if self.scorer is None:
             self._check_saved_scores()
 

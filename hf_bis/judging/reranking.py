@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from hf_bis.answers.grading import Grader, check_gold
+from hf_bis.answers.grading import Grader
 from hf_bis.answers.steps import Separator
 from hf_bis.data.formats.columns import ColumnMap
 from hf_bis.data.problem_files import ProblemReader
@@ -87,9 +87,8 @@ class Reranker:
                 "The grader needs gold answers, and there are none. Name them with --column answer=COLUMN."
             )
         for problem in self.job.problems if not self.grader else ():
-            if problem.correct is None and problem.choices is not None and problem.answer is not None:
-                with problem.named_errors():
-                    check_gold(problem.answer, problem.options)
+            if problem.correct is None:
+                problem.check_answer()
         self.job.check_outputs([_CHOICES, _ACCURACY, _FIGURE], self.report)
 
     def run(self) -> Reranking:

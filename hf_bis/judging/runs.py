@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,9 +79,8 @@ class Run:
             for entry in results:
                 if journal is None:
                     with self.folder.claimed(self.identity, **self.facts):
-                        journal = stack.enter_context(self.folder.open_journal())
-                journal.write(msgspec.json.encode(entry) + b"\n")
-                journal.flush()
+                        journal = stack.enter_context(closing(self.folder.open_journal()))
+                journal.add(entry)
                 yield entry
 
     def finish(self, problems: Sequence[Problem], beside: dict[str, bytes]) -> None:

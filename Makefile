@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[train,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[train,serve,dev]"
 	touch $@
 
 test: install

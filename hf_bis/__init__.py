@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from hf_bis.generation.policy import Prompt as Prompt
     from hf_bis.hub.datasets import push_dataset as push_dataset
     from hf_bis.images.pictures import load_image as load_image
+    from hf_bis.integrations.rewards import prm_reward as prm_reward
     from hf_bis.judging.evaluating import evaluate as evaluate
     from hf_bis.judging.reranking import rerank as rerank
     from hf_bis.modeling.model import ProcessRewardModel as ProcessRewardModel
@@ -34,10 +35,14 @@ if TYPE_CHECKING:
     from hf_bis.ranking.ranking import StepScorer as StepScorer
     from hf_bis.ranking.ranking import rank_scores as rank_scores
     from hf_bis.ranking.voting import vote as vote
+    from hf_bis.search.runs import solve_many as solve_many
+    from hf_bis.search.solutions import Solution as Solution
+    from hf_bis.search.solving import solve as solve
     from hf_bis.selection.filtering import bis_filter as bis_filter
     from hf_bis.selection.selecting import rebuild_selection as rebuild_selection
     from hf_bis.selection.selecting import select as select
     from hf_bis.selection.selection import Selection as Selection
+    from hf_bis.serving.client import RemoteRewardModel as RemoteRewardModel
     from hf_bis.study.grid import run_study as run_study
     from hf_bis.training.arguments import PRMTrainingArguments as PRMTrainingArguments
     from hf_bis.training.trainer import PRMTrainer as PRMTrainer
@@ -71,6 +76,11 @@ _MODULES = {
     "StepScorer": "ranking.ranking",
     "rank_scores": "ranking.ranking",
     "vote": "ranking.voting",
+    "solve": "search.solving",
+    "solve_many": "search.runs",
+    "Solution": "search.solutions",
+    "prm_reward": "integrations.rewards",
+    "RemoteRewardModel": "serving.client",
     "run_study": "study.grid",
     "PRMTrainingArguments": "training.arguments",
     "PRMTrainer": "training.trainer",

@@ -3,6 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Literal
+
+_EXTRAS = {
+    "train": ("Training and scoring need", ("torch", "torchvision", "transformers", "accelerate", "peft")),
+    "serve": ("The server needs", ("fastapi", "uvicorn", "prometheus_client")),
+}
 
 
 def printable(text: str) -> str:
@@ -26,13 +32,13 @@ class MissingExtraError(ImportError):
     """A feature needs packages that the base install leaves out."""
 
 
-def require_train_extra() -> None:
-    """Raise with the install command unless the packages of the `train` extra are present."""
-    missing = [name for name in ("torch", "torchvision", "transformers", "accelerate", "peft") if not find_spec(name)]
-    if missing:
+def require_extra(extra: Literal["train", "serve"]) -> None:
+    """Raise with the install command unless the packages of an extra are present."""
+    needer, packages = _EXTRAS[extra]
+    if missing := [name for name in packages if not find_spec(name)]:
         raise MissingExtraError(
-            f"Training and scoring need {', '.join(missing)}. Install the train extra: "
-            'pip install "hf_bis[train]", or pip install ".[train]" in a clone.'
+            f"{needer} {', '.join(missing)}. Install the {extra} extra: "
+            f'pip install "hf_bis[{extra}]", or pip install ".[{extra}]" in a clone.'
         )
 
 

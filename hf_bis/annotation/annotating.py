@@ -92,7 +92,7 @@ def annotate(
         dry_run: Annotate a few problems, write no rows, and estimate what all would cost.
     """
     reading = ReadOptions(config_name, split, revision, token, False, images, columns, on_invalid=on_invalid)
-    reader = ProblemReader(reading, separator, keep_reasoning, for_annotating=True)
+    reader = ProblemReader(reading, separator, keep_reasoning, for_policy=True)
     plan = None if fraction is None else Plan(fraction, alpha=alpha, ties=ties, per_source=per_source)
     scheme = make_scheme(method, continuations, Writing(rollouts, max_steps, separator, keep_reasoning), plan)
     return Annotator(problems, reader, output, scheme, grader, seed, max_tokens, dry_run).run(policy)

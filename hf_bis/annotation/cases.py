@@ -3,44 +3,31 @@
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import filterfalse
-from pathlib import PurePath
 
-import msgspec
 import xxhash
-from tqdm import tqdm
 
 from hf_bis.answers.grading import Grader, agrees, asking, find_answer, read_answer, read_gold
-from hf_bis.answers.marked import marked_answer
-from hf_bis.answers.reasoning import reply_of
 from hf_bis.answers.steps import BLANK_LINE
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
 from hf_bis.generation.policy import Completion
-from hf_bis.images.inputs import ImageInput, public_url
-from hf_bis.images.pictures import check_image, image_name, open_image, read_image_bytes
+from hf_bis.generation.posing import Posed, key_after, pose
 from hf_bis.version import __version__
 
 PICTURES_FOLDER = "rollouts.images"
 
 
 @dataclass(slots=True, eq=False)
-class Case:
-    """A problem with all that decides its samples.
+class Case(Posed):
+    """A problem with its rollouts.
 
     Attributes:
-        key: A hash of the question, the pictures' content and the choices.
-        pictures: Where each picture goes in a run's folder. It is named for its content.
-        choices: The options that the question's text does not list.
         refusals: Why the policy could not complete a prompt of a case, by its key. All cases share it.
     """
 
-    problem: Problem
-    key: int
-    pictures: list[str]
-    choices: Sequence[str]
     refusals: dict[int, str]
     rollouts: list["Rollout"] = field(default_factory=list)
 
@@ -48,16 +35,6 @@ class Case:
     def refusal(self) -> str | None:
         """Its own, which copies of the problem have too."""
         return self.refusals.get(self.key)
-
-    def picture_bytes(self) -> list[bytes]:
-        """Raises if a file changed after the run began."""
-        with self.problem.named_errors():
-            contents = list(map(read_image_bytes, self.problem.images))
-            if [xxhash.xxh3_128_hexdigest(each) for each in contents] != [
-                PurePath(each).stem for each in self.pictures
-            ]:
-                raise InputError("its picture changed during the run. Run it again.")
-        return contents
 
 
 @dataclass(slots=True, eq=False)
@@ -128,10 +105,7 @@ class Judge:
         if self._ask:
             with problem.named_errors():
                 return self._ask(text, problem.answer, options)
-        # Text that was cut off may end on any number.
-        if completion.finish == "length" and not marked_answer(reply_of(text), options)[1]:
-            return None
-        given = read_answer(find_answer(text, options), options)
+        given = read_answer(find_answer(text, options, cut_off=completion.finish == "length"), options)
         return None if given is None else agrees(given, self._gold(case))
 
 
@@ -145,7 +119,7 @@ def annotatable(problems: list[Problem], grader: Grader | None, *, skip: bool) -
     has_pictures = any(each.images for each in problems)
     faults = {
         'no gold answer. Name its column with --column answer=COLUMN (columns={"answer": ...})': lambda each: (
-            each.answer is None or str(each.answer).strip() in ("", "nan", "[]", "?")
+            not each.has_answer
         ),
         "an <image> tag and no picture. Give them one": lambda each: (
             has_pictures and not each.images and re.search(r"<image ?\d*>", each.question)
@@ -164,30 +138,13 @@ def annotatable(problems: list[Problem], grader: Grader | None, *, skip: bool) -
 
 
 def make_cases(problems: Sequence[Problem]) -> list[Case]:
-    """Read every picture, so that a missing or broken one is found before anything is spent."""
+    """A case for each, once its pictures are checked."""
     cases: list[Case] = []
     golds: dict[int, str] = {}
     refusals: dict[int, str] = {}
-    checked: dict[str, str] = {}
-    for problem in tqdm(problems, "Checking the problems", unit="problem", delay=2, leave=False):
-        with problem.named_errors():
-            # A URL is fetched once, and not for each request.
-            images = [read_image_bytes(each) if public_url(each) else each for each in problem.images]
-            pictures = [_stored_name(each, checked) for each in images]
-        if any(map(public_url, problem.images)):
-            problem = replace(problem, images=images)
-        choices = problem.unlisted_options
-        key = xxhash.xxh3_64_intdigest(msgspec.json.encode([problem.question, pictures, choices]))
+    for each in pose(problems, PICTURES_FOLDER):
         # Verdicts are kept by the key, so the same prompt with another gold answer needs its own.
-        if golds.setdefault(key, gold := repr(problem.answer)) != gold:
-            key = xxhash.xxh3_64_intdigest(gold.encode(), key)
-        cases.append(Case(problem, key, pictures, choices, refusals))
+        is_first = golds.setdefault(each.key, gold := repr(each.problem.answer)) == gold
+        key = each.key if is_first else key_after(each.key, gold)
+        cases.append(Case(each.problem, key, each.pictures, each.choices, refusals))
     return cases
-
-
-def _stored_name(image: ImageInput, checked: dict[str, str]) -> str:
-    content = read_image_bytes(image)
-    if (digest := xxhash.xxh3_128_hexdigest(content)) not in checked:
-        check_image(content, name := image_name(image))
-        checked[digest] = f"{PICTURES_FOLDER}/{digest}.{str(open_image(content, name).format).lower()}"
-    return checked[digest]

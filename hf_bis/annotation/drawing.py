@@ -10,6 +10,7 @@ from hf_bis.annotation.samples import Samples
 from hf_bis.errors import InputError
 from hf_bis.generation.dispatch import Dispatcher
 from hf_bis.generation.policy import Prompt, RefusedPrompt
+from hf_bis.generation.posing import seed_of
 
 # It yields prefixes, each with a number, and goes on once that many of their samples are stored or refused.
 Task = Iterator[list[tuple[Prefix, int]]]
@@ -101,7 +102,7 @@ class Drawer:
         self._queue[0] = (prefix, first + count, wanted - count)
         if count == wanted:
             self._queue.popleft()
-        images, seed = self._pictures(case) if case.pictures else (), self.samples.seed_of(prefix, first)
+        images, seed = self._pictures(case) if case.pictures else (), seed_of(self.samples.seed, prefix.key, first)
         steps = list(prefix.steps[: prefix.depth])
         self.dispatcher.send(
             (prefix, first, count), Prompt(case.problem.question, images, steps, count, seed, False, case.choices)

@@ -11,8 +11,7 @@ from hf_bis.annotation.methods import Scores
 from hf_bis.curation.profile import Profile, join_profiles, profile_of
 from hf_bis.data.schema import SCHEMA
 from hf_bis.data.validation import check_scores
-from hf_bis.generation.sampling import with_choices
-from hf_bis.io.atomic import whole_file, write_bytes
+from hf_bis.io.atomic import whole_file
 
 _ROWS_AT_ONCE = 4096
 
@@ -27,9 +26,7 @@ def profile(annotated: Iterable[Scores]) -> Profile:
 def write_rows(annotated: Sequence[Scores], path: Path) -> None:
     """Write JSON Lines, and each picture once beside it, so that the folder works anywhere."""
     for case in dict.fromkeys(each.rollout.case for each in annotated):
-        if not all((path.parent / name).is_file() for name in case.pictures):
-            for name, content in zip(case.pictures, case.picture_bytes(), strict=True):
-                write_bytes(path.parent / name, content)
+        case.copy_pictures(path.parent)
     with whole_file(path) as partial, partial.open("wb") as file:
         file.writelines(msgspec.json.encode(_row(each)) + b"\n" for each in annotated)
 
@@ -39,7 +36,7 @@ def _row(annotated: Scores) -> dict[str, object]:
     return {
         "id": f"{case.problem.id}-{rollout.number}",
         "source": case.problem.source,
-        "question": with_choices(case.problem.question, case.choices),
+        "question": case.whole_question,
         "images": case.pictures,
         "steps": rollout.steps,
         "mc_scores": annotated.scores,

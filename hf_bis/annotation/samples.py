@@ -4,14 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import msgspec
-import xxhash
 
 from hf_bis.annotation.cases import Case, Judge, Prefix
 from hf_bis.generation.policy import Completion, Finish
+from hf_bis.generation.posing import key_after
 from hf_bis.io.run_folder import Journal, RunFolder
-
-# llama-server takes 32 bits, and some servers a signed number.
-_SEEDS = 2**31 - 2**20
 
 
 class _Entry(msgspec.Struct):
@@ -40,7 +37,7 @@ class Samples:
     """
 
     def __init__(self, folder: RunFolder, judge: Judge, seed: int) -> None:
-        self.judge, self._folder, self._seed = judge, folder, seed
+        self.judge, self._folder, self.seed = judge, folder, seed
         self.prefixes: dict[int, Prefix] = {}
         self.solutions: dict[Prefix, dict[int, tuple[Completion, bool | None]]] = {}
         self.spent: Counter[str] = Counter()
@@ -56,13 +53,9 @@ class Samples:
         """The prefix that ends with each step."""
         key, found = case.key, []
         for depth, step in enumerate(steps, 1):
-            key = xxhash.xxh3_64_intdigest(step.encode(), key)
+            key = key_after(key, step)
             found.append(self.prefixes.get(key) or self.prefixes.setdefault(key, Prefix(key, case, steps, depth)))
         return found
-
-    def seed_of(self, prefix: Prefix, number: int) -> int:
-        """The seed of a prefix's sample, which nothing else decides."""
-        return xxhash.xxh3_64_intdigest(str(self._seed).encode(), prefix.key) % _SEEDS + number
 
     def recall(self) -> None:
         """Take in what earlier runs drew from the prefixes that are known by now."""
@@ -77,10 +70,9 @@ class Samples:
 
     def record(self, prefix: Prefix, first: int, completions: Sequence[Completion]) -> None:
         """Grade and store new samples. They are stored even if a user's grader raises."""
-        tokens, texts = [int(each.tokens) for each in completions], [_valid(each.text) for each in completions]
+        tokens, texts = [int(each.tokens) for each in completions], [each.text for each in completions]
         finish, encoded = [each.finish for each in completions], msgspec.Raw(msgspec.json.encode(texts))
         entry = _Entry(f"{prefix.key:016x}", first, None, [None for _ in texts], tokens, finish, encoded)
-        completions = completions if prefix.depth else entry.completions()
         try:
             entry.right, entry.judge = self._verdicts(prefix, completions), self.judge.name_for(prefix.case)
         finally:
@@ -113,8 +105,3 @@ class Samples:
         if not prefix.depth:
             graded = zip(completions, entry.right, strict=True)
             self.solutions.setdefault(prefix, {}).update(enumerate(graded, entry.first))
-
-
-def _valid(text: str) -> str:
-    """A tokenizer may leave half of a surrogate pair, which JSON cannot hold."""
-    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -35,12 +35,12 @@ def final_answer(solution: Candidate, choices: Choices = None) -> str | None:
     return find_answer(solution, options_of(choices))
 
 
-def find_answer(solution: Candidate, options: Options) -> str | None:
-    """`final_answer`, for options that are read already."""
+def find_answer(solution: Candidate, options: Options, *, cut_off: bool = False) -> str | None:
+    """`final_answer`, for options that are read already. Text that was `cut_off` may end on any number."""
     reply = reply_of(text_of(solution))
     reply = reply[:-40] + _END_TOKEN.sub("", reply[-40:])
     is_marked, answer = marked_answer(reply, options)
-    answer = answer if is_marked else unmarked_answer(reply, options)
+    answer = answer if is_marked or cut_off else unmarked_answer(reply, options)
     return (answer and options and option_named(answer, options)) or answer or None
 
 

@@ -28,6 +28,10 @@ _BARE_OPENING = re.compile(rf"(?:(?:{OPENING}|<answer>|\\\[|<\|begin_of_solution
 _BARE_CLOSING = re.compile(rf"(?:(?:{CLOSING}|</?answer>|\\\]|\$\$|```|<\|end_of_solution\|>)\s*)+")
 
 
+class TooManySteps(InputError):
+    """A policy that loops can write such a solution."""
+
+
 def split_steps(text: Candidate, separator: Separator = None, *, keep_reasoning: bool = False) -> list[str]:
     """The steps of a solution. A list of steps is returned as it is.
 
@@ -46,7 +50,7 @@ def split_steps(text: Candidate, separator: Separator = None, *, keep_reasoning:
     else:
         steps = _checked(text, "A candidate is a string or a list of strings")
     if len(steps) > MAX_STEPS:
-        raise InputError(f"A candidate has more than {MAX_STEPS:,} steps, which is the limit.")
+        raise TooManySteps(f"A candidate has more than {MAX_STEPS:,} steps, which is the limit.")
     return steps
 
 

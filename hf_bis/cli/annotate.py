@@ -47,7 +47,7 @@ def annotate(problems: tuple[str, ...], output: Path, **options: Any) -> None:
     from hf_bis.data.sources.options import ReadOptions
 
     splitting = separator_of(options), options["keep_reasoning"]
-    reader = ProblemReader(ReadOptions(**given(options, *READING, "on_invalid")), *splitting, for_annotating=True)
+    reader = ProblemReader(ReadOptions(**given(options, *READING, "on_invalid")), *splitting, for_policy=True)
     ranking = given(options, "fraction", "alpha", "ties", "per_source")
     writing = Writing(options["rollouts"], options["max_steps"], *splitting)
     scheme = make_scheme(

@@ -11,10 +11,10 @@ import click
 @click.option("--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="Folder to write.")
 @click.option("--seed", type=click.IntRange(0), default=0)
 def demo(output: Path, seed: int) -> None:
-    """Annotate, select, train, load and rerank on a small drawn task, in minutes on a CPU."""
-    from hf_bis.errors import require_train_extra
+    """Annotate, select, train, rerank and solve on a small drawn task, in minutes on a CPU."""
+    from hf_bis.errors import require_extra
 
-    require_train_extra()
+    require_extra("train")
     from hf_bis.study.demo import run_demo
 
     with redirect_stdout(sys.stderr):

@@ -13,6 +13,8 @@ from hf_bis.cli.demo import demo
 from hf_bis.cli.evaluate import evaluate
 from hf_bis.cli.rerank import rerank
 from hf_bis.cli.select import select
+from hf_bis.cli.serve import serve
+from hf_bis.cli.solve import solve
 from hf_bis.cli.study import study
 from hf_bis.cli.train import train
 from hf_bis.errors import InputError, MissingExtraError
@@ -46,7 +48,7 @@ def cli() -> None:
     """Curate, train and use multimodal process reward models."""
 
 
-for command in (annotate, select, train, evaluate, rerank, study, demo):
+for command in (annotate, select, train, evaluate, rerank, solve, serve, study, demo):
     cli.add_command(command)
 
 

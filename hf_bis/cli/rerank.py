@@ -4,18 +4,14 @@ from typing import Any
 
 import click
 
+from hf_bis.cli.models import rule_option
 from hf_bis.cli.options import FunctionType
 from hf_bis.cli.scoring import make_job, say_where, scoring_options, share_scoring
 
 
 @click.command()
 @scoring_options
-@click.option(
-    "--rule",
-    type=click.Choice(["mean", "min", "last", "product", "log-odds"]),
-    default="mean",
-    help="How a candidate's step scores combine.",
-)
+@rule_option
 @click.option("--grader", type=FunctionType(), help="Your own is_correct(solution, answer).")
 @click.option("--key", type=FunctionType(), help="Your own function from a solution to what it votes for.")
 def rerank(rule: Any, grader: Any, key: Any, **options: Any) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from hf_bis.cli.models import loading_of, model_options
 from hf_bis.cli.options import READING, given, reading_options, separator_of, splitting_options, together
 
 if TYPE_CHECKING:
@@ -22,12 +23,7 @@ scoring_options = together(
     click.option("--report", metavar="FILE", help="Write an HTML page that shows where the model was wrong."),
     reading_options,
     splitting_options,
-    click.option("--model-revision", metavar="REV", help="Branch, tag or commit of the model."),
-    click.option(
-        "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="By default bfloat16 on a GPU."
-    ),
-    click.option("--device-map", metavar="MAP", help="Such as cpu, cuda:1 or auto. By default this process's GPU."),
-    click.option("--max-length", type=click.IntRange(1), help="Tokens in a candidate. By default the model's."),
+    model_options,
     click.option("--on-overflow", type=click.Choice(["error", "nan"]), default="error", help="For longer candidates."),
     click.option("--token-budget", type=click.IntRange(1), help="Tokens in a forward pass; lower it to save memory."),
     click.option("--seed", type=click.IntRange(0), default=0, help="Seed of the resamples."),
@@ -38,6 +34,7 @@ def make_job(command: str, options: dict[str, Any], protocol: Any = "standard") 
     """Read DATA. MODEL is loaded later, and only if something is left to score."""
     from hf_bis.data.problem_files import ProblemReader
     from hf_bis.data.sources.options import ReadOptions
+    from hf_bis.images.inputs import public_url
     from hf_bis.judging.jobs import Job
 
     *names, data = options["arguments"]
@@ -46,24 +43,11 @@ def make_job(command: str, options: dict[str, Any], protocol: Any = "standard") 
     separator = separator_of(options)
     reading = ReadOptions(**given(options, *READING, "on_invalid"), purpose="evaluation")
     reader = ProblemReader(reading, separator, options["keep_reasoning"], for_reranking=command == "rerank")
-    model, loading = (
-        None,
-        given(options | {"revision": options["model_revision"]}, "revision", "dtype", "device_map", "max_length"),
-    )
-    if names:
-        from hf_bis.modeling.stored import StoredModel
-
-        model = StoredModel(names[0], **loading)
-    return Job(
-        model,
-        data,
-        reader,
-        options["output"],
-        protocol,
-        given(options, "on_overflow", "token_budget"),
-        loading,
-        command,
-    )
+    model = names[0] if names else None
+    if public_url(model) and options["token_budget"]:
+        raise click.UsageError("--token-budget is for a model in this process.")
+    scoring = given(options, "on_overflow", "token_budget")
+    return Job(model, data, reader, options["output"], protocol, scoring, loading_of(options), command)
 
 
 def share_scoring(job: "Job") -> None:

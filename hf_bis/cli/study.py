@@ -38,9 +38,9 @@ def study(
 
     Without ROLLOUTS it runs on a simulated testbed whose true step labels are known.
     """
-    from hf_bis.errors import require_train_extra
+    from hf_bis.errors import require_extra
 
-    require_train_extra()
+    require_extra("train")
     from hf_bis import load_problems, run_study
     from hf_bis.data.loading import open_rollouts
     from hf_bis.data.sources.options import ReadOptions

@@ -63,7 +63,7 @@ class ProblemReader:
 
     Attributes:
         for_reranking: Where a layout may hold steps or whole solutions, expect whole solutions.
-        for_annotating: The same, and a record need hold no solution.
+        for_policy: The same, and a record need hold no solution.
         questions_only: Do not look at whatever else records hold.
     """
 
@@ -71,7 +71,7 @@ class ProblemReader:
     separator: Separator = None
     keep_reasoning: bool = False
     for_reranking: bool = False
-    for_annotating: bool = False
+    for_policy: bool = False
     questions_only: bool = False
 
     def from_files(self, found: list[Found]) -> list[Problem]:
@@ -103,11 +103,11 @@ class ProblemReader:
         check_mapped_columns(columns if head else None, present, where)
         if self.questions_only:
             return bool((layout := detect_layout(present, columns)) and layout.has_question)
-        return holds_rollouts(head, columns, for_reranking=self.for_reranking or self.for_annotating)
+        return holds_rollouts(head, columns, for_reranking=self.for_reranking or self.for_policy)
 
     def checked(self, problem: Problem) -> Problem:
         """The problem with its candidates split as the user asked. Raises `ValueError` with the cause."""
-        if not (problem.candidates or self.for_annotating):
+        if not (problem.candidates or self.for_policy):
             raise ValueError("the problem has no candidates.")
         if self.separator is not None or self.keep_reasoning:
             steps = [
@@ -137,7 +137,7 @@ class ProblemReader:
     def _problem(self, record: Record) -> tuple[Problem, bool]:
         if self.questions_only:
             return parse_question(record, self.options.columns), False
-        problem, is_one_of_many = parse_problem(record, self.options.columns, needs_solutions=not self.for_annotating)
+        problem, is_one_of_many = parse_problem(record, self.options.columns, needs_solutions=not self.for_policy)
         return self.checked(problem), is_one_of_many
 
     def _given_roots(self, problems: Iterable[Problem]) -> Roots | None:

@@ -87,6 +87,11 @@ class Problem:
         return () if self.choices is None or options_of(self.question) else self.options
 
     @property
+    def has_answer(self) -> bool:
+        """Whether there is a gold answer. Test splits hold an empty one, or a question mark."""
+        return self.answer is not None and str(self.answer).strip() not in ("", "nan", "[]", "?")
+
+    @property
     def has_probabilities(self) -> bool:
         """Whether each candidate has saved step scores, all between 0 and 1. Other tools save other numbers."""
         fit = self.step_scores is not None and len(self.step_scores) == len(self.candidates)

@@ -1,7 +1,6 @@
 """Sends prompts to checked servers, from an event loop on a thread that ends with the block."""
 
 import asyncio
-import base64
 import re
 import threading
 import warnings
@@ -20,7 +19,7 @@ from hf_bis.generation.dialects import Dialect
 from hf_bis.generation.endpoint import Address, Choice, Endpoint, Reply, ServerError, Usage
 from hf_bis.generation.policy import CHARS_A_TOKEN, Completion, Prompt, RefusedPrompt
 from hf_bis.generation.sampling import Sampling, first_step
-from hf_bis.images.pictures import portable_picture, read_image_bytes
+from hf_bis.images.pictures import data_uri, read_image_bytes
 
 Result = TypeVar("Result")
 
@@ -35,7 +34,7 @@ class Connection:
         self.endpoints, self._loop, self._sampling = endpoints, loop, sampling
         self.dialects: Sequence[Dialect] = ()
         self._down: set[int] = set()
-        self._data_uri = lru_cache(maxsize=64)(_data_uri)
+        self._data_uri = lru_cache(maxsize=64)(data_uri)
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         """Start a coroutine on the loop."""
@@ -168,8 +167,3 @@ def connected(addresses: Sequence[Address], sampling: Sampling, concurrency: int
 def _was_stopped(choice: Choice, step: Completion) -> bool:
     """Servers give the same reason for a stop text and for the end, and only some say which it was."""
     return BLANK_LINE in (choice.stop_reason, choice.matched_stop) or not marked_answer(step.text, ())[1]
-
-
-def _data_uri(content: bytes) -> str:
-    content, kind = portable_picture(content)
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

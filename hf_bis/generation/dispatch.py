@@ -43,8 +43,9 @@ class Batches:
         )
 
     def receive(self) -> Iterator[Outcome]:
-        """At least one outcome."""
-        waiting, prompts = self._waiting, [prompt for _, prompt in self._waiting]
+        """At least one outcome. What is sent meanwhile waits for the next call."""
+        waiting, self._waiting = self._waiting, deque()
+        prompts = [prompt for _, prompt in waiting]
         try:
             for completions in self._policy.complete(prompts):
                 if not waiting:
@@ -52,7 +53,9 @@ class Batches:
                 tag, prompt = waiting.popleft()
                 yield tag, _checked(completions, prompt)
         except RefusedPrompt as refusal:
-            yield waiting.popleft()[0], refusal
+            tag, _ = waiting.popleft()
+            self._waiting = waiting + self._waiting
+            yield tag, refusal
         else:
             if waiting:
                 raise InputError(f"The policy gave {len(prompts) - len(waiting)} results for {len(prompts)} prompts.")
@@ -109,4 +112,8 @@ def _checked(completions: Any, prompt: Prompt) -> list[Completion]:
             raise InputError(f"A policy gives a list of Completion(text, tokens) for each prompt; got {each!r:.80}.")
     if len(given) != prompt.n:
         raise InputError(f"The policy gave {len(given)} completions for a prompt with n={prompt.n}.")
-    return given
+    # A tokenizer may leave half of a surrogate pair, which JSON cannot hold.
+    return [
+        each if each.text.isascii() else replace(each, text=each.text.encode(errors="replace").decode())
+        for each in given
+    ]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from hf_bis.errors import InputError, require_train_extra
+from hf_bis.errors import InputError, require_extra
 from hf_bis.generation.policy import Policy
 from hf_bis.generation.sampling import INSTRUCTION, Sampling, StepsIn
 from hf_bis.images.inputs import public_url
@@ -15,21 +15,24 @@ def load_policy(
     name: StrPath | Sequence[str],
     *,
     instruction: str = INSTRUCTION,
-    temperature: float = 1.0,
-    top_p: float = 1.0,
-    top_k: int = 50,
-    max_new_tokens: int = 4096,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    max_new_tokens: int | None = None,
     steps_in: StepsIn = "auto",
     concurrency: int | None = None,
     **options: Any,
 ) -> Policy:
-    """A model that writes solutions. The sampling defaults are VisualPRM's.
+    """A model that writes solutions, for `annotate` and `solve`.
 
     Args:
         name: The URL of an OpenAI-compatible server, or a list of URLs that serve the same model. Or a Hub id or a
             folder, which transformers runs in this process.
         instruction: What follows the question in the user's turn.
-        top_k: 0 for no limit.
+        temperature: By default 1, and 0.7 in `solve`. These and the next are VisualPRM's and the BIS authors' settings.
+        top_p: By default 1, and 0.9 in `solve`.
+        top_k: By default 50, and 30 in `solve`. 0 is no limit.
+        max_new_tokens: The length limit of one sample. By default 4,096, and 2,048 in `solve`.
         steps_in: Where a solution's beginning goes. `auto` begins the assistant's turn with it, and refuses a server
             that does not continue from there; `assistant` trusts the server. `user` asks for the rest in the user's
             turn, which any server can do, but which lets the model correct the steps.
@@ -38,7 +41,9 @@ def load_policy(
             `extra_body` with further fields of each request. For a local model, `processor_kwargs`, and what
             transformers takes, such as `dtype`, `device_map` and `revision`.
     """
-    sampling = Sampling(instruction, temperature, top_p, top_k, max_new_tokens, steps_in)
+    settings = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "max_new_tokens": max_new_tokens}
+    chosen: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    sampling = Sampling(instruction, steps_in=steps_in, chosen=frozenset(chosen), **chosen)
     names = [os.fspath(name)] if isinstance(name, str | os.PathLike) else list(name)
     if concurrency is not None and concurrency < 1:
         raise InputError(f"concurrency is {concurrency}; it must be at least 1.")
@@ -52,7 +57,7 @@ def load_policy(
         raise InputError(f"A server's URL starts with http:// or https://, as in http://{names[0]}.")
     if for_servers := {"model", "api_key", "max_retries", "timeout", "extra_body"} & options.keys():
         raise InputError(f"{min(for_servers)} is for a server, and {names[0]} is not a URL.")
-    require_train_extra()
+    require_extra("train")
     from hf_bis.generation.local import LocalPolicy
 
     return LocalPolicy(names[0], sampling, concurrency or 16, **options)

@@ -6,7 +6,7 @@ import random
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import (
@@ -40,7 +40,6 @@ class _Computed:
         offset: What to add to a later token's index to get its position. Qwen's pictures take fewer than their tokens.
     """
 
-    key: tuple[str, ...]
     cache: Cache
     length: int
     offset: int
@@ -48,6 +47,9 @@ class _Computed:
 
 class LocalPolicy:
     """Computes a question and its pictures once for its prompts in a row, and a prompt's steps once for its samples."""
+
+    concurrency: int
+    _kept: dict[tuple[str, ...], _Computed] | None
 
     def __init__(
         self,
@@ -64,30 +66,46 @@ class LocalPolicy:
             self.processor = load_processor(name, self.model.config, **hub_arguments(model_kwargs) | processor_kwargs)
         if not self.processor.chat_template:
             raise InputError(f"{name} has no chat template. A policy is a model that follows instructions.")
-        self._sampling, self._batch_size, self.max_new_tokens = sampling, batch_size, sampling.max_new_tokens
-        stored = stored_fingerprint(name, model_kwargs.get("revision"), {})
-        settings = [sampling.identity, processor_kwargs, bool(model_kwargs.get("load_in_4bit"))]
-        self.fingerprint = json.dumps([stored, *settings], sort_keys=True, default=str)
+        self._sampling, self._batch_size, self._kept = sampling, batch_size, None
+        self._source = stored_fingerprint(name, model_kwargs.get("revision"), {})
+        self._loading = [processor_kwargs, bool(model_kwargs.get("load_in_4bit"))]
         self._tokenizer = tokenizer_of(self.processor)
         self._text_tokenizer = without_control_tokens(self._tokenizer.backend_tokenizer)
         ends = self.model.generation_config.eos_token_id
         self._ends = {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        warpers = [TemperatureLogitsWarper(float(sampling.temperature))] if sampling.temperature else []
-        warpers += [TopKLogitsWarper(top_k)] if (top_k := sampling.top_k if sampling.temperature else 1) else []
-        self._warp = LogitsProcessorList([*warpers, *[TopPLogitsWarper(sampling.top_p)] * (sampling.top_p < 1)])
         self.continues_text, self._lock = sampling.continues_text, threading.Lock()
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The length limit of one sample."""
+        return self._sampling.max_new_tokens
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with whatever decides the samples."""
+        return json.dumps([self._source, self._sampling.identity, *self._loading], sort_keys=True, default=str)
+
+    def for_solving(self) -> Self:
+        """A copy for one call of `solve`, with its sampling defaults.
+
+        It takes one problem at a time, and keeps that question's keys and values from one round to the next.
+        """
+        own = copy.copy(self)
+        own._sampling, own._kept, own.concurrency = self._sampling.for_solving(), {}, 1
+        return own
 
     def complete(self, prompts: Sequence[Prompt]) -> Iterator[list[Completion]]:
         """Each prompt's completions, in order."""
-        computed = None
+        latest = {} if self._kept is None else self._kept
         for prompt in prompts:
             text, beginning = self._sampling.turns(prompt)
             before, after = self._template(len(prompt.images), continuing=bool(beginning))
             with self._lock, torch.inference_mode():
                 key = (before, text, *(image_key(load_image(each)) for each in prompt.images))
-                if not computed or computed.key != key:
-                    computed = self._question(key, prompt)
-                completions = self._sample(computed, self._ids(after, beginning), prompt)
+                if key not in latest:
+                    latest.clear()
+                    latest[key] = self._question(key, prompt)
+                completions = self._sample(latest[key], self._ids(after, beginning), prompt)
             yield completions
 
     def _template(self, pictures: int, *, continuing: bool) -> tuple[str, str]:
@@ -130,7 +148,7 @@ class LocalPolicy:
         }
         outputs = model(**inputs, use_cache=True, logits_to_keep=1)
         offset = getattr(model.base_model, "rope_deltas", None) if pictures else None
-        return _Computed(key, outputs.cache, len(ids), 0 if offset is None else int(offset))
+        return _Computed(outputs.cache, len(ids), 0 if offset is None else int(offset))
 
     def _room_after(self, tokens: int) -> int:
         context = (
@@ -167,9 +185,9 @@ class LocalPolicy:
         """Each sample has a generator of its own, so it does not depend on what it is drawn with."""
         generators, written = [random.Random(seed) for seed in seeds], [[] for _ in seeds]  # type: ignore[var-annotated]
         done: dict[int, Completion] = {}
-        active, rows = list(range(len(seeds))), [0] * len(seeds)
+        active, rows, warp = list(range(len(seeds))), [0] * len(seeds), _warpers(self._sampling)
         while True:
-            sums = self._warp(None, logits.float()).softmax(-1).cumsum(-1)[rows]
+            sums = warp(None, logits.float()).softmax(-1).cumsum(-1)[rows]
             draws = torch.tensor([[1 - generators[at].random()] for at in active], device=sums.device) * sums[:, -1:]
             for at, token in zip(active, torch.searchsorted(sums, draws)[:, 0].tolist(), strict=True):
                 written[at].append(token)
@@ -191,3 +209,9 @@ class LocalPolicy:
         if one_step and (step := first_step(text)):
             return Completion(step, len(tokens), "step")
         return finish and Completion(text, len(tokens), finish)
+
+
+def _warpers(sampling: Sampling) -> LogitsProcessorList:
+    warpers = [TemperatureLogitsWarper(float(sampling.temperature))] if sampling.temperature else []
+    warpers += [TopKLogitsWarper(top_k)] if (top_k := sampling.top_k if sampling.temperature else 1) else []
+    return LogitsProcessorList([*warpers, *[TopPLogitsWarper(sampling.top_p)] * (sampling.top_p < 1)])

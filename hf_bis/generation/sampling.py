@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 from hf_bis.answers.choices import LETTERS
 from hf_bis.answers.steps import BLANK_LINE
@@ -18,13 +18,17 @@ INSTRUCTION = (
     '"Answer: \\boxed{...}" that holds only the final answer, or the letter of the right option.'
 )
 
+_FOR_SOLVING: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9, "top_k": 30, "max_new_tokens": 2048}
 _STEPS_SO_FAR = "A solution begins with the steps below. Do not repeat or correct them. Write only the rest of it."
 _FIRST_STEP = re.compile(r"\s*\S.*?(?=\n\s*\n)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """All that decides which completions a model gives. See `load_policy`."""
+    """All that decides which completions a model gives. See `load_policy`.
+
+    The defaults are VisualPRM's for annotating. `chosen` names the settings that the user gave.
+    """
 
     instruction: str = INSTRUCTION
     temperature: float = 1.0
@@ -32,6 +36,7 @@ class Sampling:
     top_k: int = 50
     max_new_tokens: int = 4096
     steps_in: StepsIn = "auto"
+    chosen: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         check_choice("steps_in", self.steps_in, ("auto", "assistant", "user"))
@@ -45,11 +50,15 @@ class Sampling:
     @property
     def identity(self) -> dict[str, object]:
         """Equal for settings that give the same samples."""
-        return vars(self) | {
+        return {name: value for name, value in vars(self).items() if name != "chosen"} | {
             "temperature": float(self.temperature),
             "top_p": float(self.top_p),
             "steps_in": self.steps_in == "user",
         }
+
+    def for_solving(self) -> "Sampling":
+        """With the settings of the BIS authors' Best-of-N in place of those that the user did not choose."""
+        return replace(self, **{name: value for name, value in _FOR_SOLVING.items() if name not in self.chosen})
 
     @property
     def continues_text(self) -> bool:

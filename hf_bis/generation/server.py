@@ -1,5 +1,6 @@
 """A policy behind OpenAI-compatible servers."""
 
+import copy
 import hashlib
 import json
 import os
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from hf_bis.errors import InputError
 from hf_bis.generation.connection import Connection, connected
@@ -24,7 +25,6 @@ class ServerPolicy:
     Attributes:
         concurrency: How many requests are in flight to all servers together.
         max_n: How many samples one request may ask for.
-        fingerprint: Changes with whatever decides the samples.
     """
 
     def __init__(
@@ -47,15 +47,37 @@ class ServerPolicy:
         self._addresses, models, self._dialects = zip(*(self._check(each, model) for each in addresses), strict=True)
         if len({*models}) > 1:
             raise InputError(f"The servers have different models: {', '.join(dict.fromkeys(models))}.")
-        self.model, self.max_new_tokens, self.continues_text = (
-            models[0],
-            sampling.max_new_tokens,
-            sampling.continues_text,
-        )
+        self.model, self.continues_text = models[0], sampling.continues_text
         self.concurrency, self.max_n = concurrency * len(urls), min(each.max_n for each in self._dialects)
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The length limit of one sample."""
+        return self._sampling.max_new_tokens
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with whatever decides the samples."""
         # It is stored, and further fields may hold a key.
         extra = self._extra and hashlib.sha256(json.dumps(self._extra, sort_keys=True).encode()).hexdigest()
-        self.fingerprint = json.dumps([self.model, sampling.identity, extra], sort_keys=True)
+        return json.dumps([self.model, self._sampling.identity, extra], sort_keys=True)
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether it takes prompts with steps."""
+        return self._sampling.steps_in == "user" or not any(each.obstacle for each in self._dialects)
+
+    def for_solving(self) -> Self:
+        """A copy for one call of `solve`, with its sampling defaults."""
+        own = copy.copy(self)
+        own._sampling = self._sampling.for_solving()
+        settings = {name: getattr(own._sampling, name) for name in ("temperature", "top_p", "top_k")}
+        changed = {name: value for name, value in settings.items() if name not in {*own._sampling.chosen, *own._extra}}
+        own._dialects = tuple(
+            replace(each, fields={name: changed.get(name, value) for name, value in each.fields.items()})
+            for each in self._dialects
+        )
+        return own
 
     def __repr__(self) -> str:
         return f"ServerPolicy({self.model} at {', '.join(map(str, self._addresses))})"

@@ -1,8 +1,9 @@
 """From an image in any form to the RGB picture that a model sees."""
 
+import base64
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,14 @@ def image_key(image: ImageInput) -> str:
     if (held := held_content(image)) is None:
         return image_name(image)
     return xxhash.xxh3_128_hexdigest(held if isinstance(held, bytes) else held.tobytes())
+
+
+def image_identity(image: ImageInput) -> Hashable:
+    """Equal only for images that give the same picture, although not for all that do. No file is read."""
+    if isinstance(held := held_content(image), Image.Image):
+        # A palette, or a tag that turns the picture, is not among its bytes.
+        return (picture := _to_rgb(held)).size, image_key(picture)
+    return held or str(image["path"] if isinstance(image, Mapping) else image)
 
 
 def read_image_bytes(image: ImageInput, *, few: bool = False) -> bytes:
@@ -86,14 +95,15 @@ def fingerprint(image: ImageInput) -> tuple[int, int] | None:
         return None
 
 
-def open_image(data: bytes, name: str) -> Image.Image:
+def open_image(data: bytes, name: str, formats: tuple[str, ...] | None = None) -> Image.Image:
     """Read an image's header and check its size, leaving the pixels undecoded."""
     try:
-        image = Image.open(io.BytesIO(data))
+        image = Image.open(io.BytesIO(data), formats=formats)
     except Image.DecompressionBombError as error:
         raise InputError(f"Image {name} is past the limit of {MAX_PIXELS:,} pixels; scale it down.") from error
     except OSError as error:
-        raise InputError(f"Image {name} is not a picture in a format that Pillow reads.") from error
+        known = f"one of the formats {', '.join(formats)}" if formats else "a format that Pillow reads"
+        raise InputError(f"Image {name} is not a picture in {known}.") from error
     if image.width * image.height > MAX_PIXELS:
         raise InputError(
             f"Image {name} is {image.width} x {image.height}, past the limit of {MAX_PIXELS:,} pixels; scale it down."
@@ -148,6 +158,12 @@ def portable_picture(content: bytes) -> tuple[bytes, str]:
         return content, image.format.lower()
     load_image(content).save(buffer := io.BytesIO(), "PNG", compress_level=1)
     return buffer.getvalue(), "png"
+
+
+def data_uri(content: bytes) -> str:
+    """An image's file as a server should get it."""
+    content, kind = portable_picture(content)
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def paste_into_grid(images: list[Image.Image], max_columns: int = 3) -> Image.Image:

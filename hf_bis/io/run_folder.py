@@ -16,7 +16,7 @@ from hf_bis.io.atomic import check_version, write_json
 
 FORMAT_VERSION = 1
 
-_RESULTS = ("run.json", "study.json", "annotation.json", "choices.jsonl", "metrics.json")
+_RESULTS = ("run.json", "study.json", "annotation.json", "search.json", "choices.jsonl", "metrics.json")
 
 
 class Journal:
@@ -49,6 +49,11 @@ class RunFolder:
         self.path, self.results, self._kind = path, path / results, kind
         self._record, self._journals = path / f"{kind}.json", path / (kept_journal or ".progress")
         self._precious = [self.results, *[self._journals] * bool(kept_journal)]
+
+    @property
+    def has_journal(self) -> bool:
+        """Whether any work was recorded."""
+        return self._journals.is_dir()
 
     def record(self) -> dict[str, Any]:
         """What was claimed; nothing if the folder holds no run."""
@@ -127,6 +132,21 @@ class RunFolder:
 def annotation_folder(path: Path) -> RunFolder:
     """The folder of an annotation, which stands for its file of rollouts."""
     return RunFolder(path, "annotation", "rollouts.jsonl", "annotation.samples")
+
+
+def search_folder(path: Path) -> RunFolder:
+    """The folder of `solve_many`, which stands for its file of solutions."""
+    return RunFolder(path, "search", "solutions.jsonl", "search.results")
+
+
+def results_in(path: Path) -> Path | None:
+    """The file that the folder of an annotation or a search stands for. Raises if it is not written yet."""
+    for run in (annotation_folder(path), search_folder(path)):
+        if run.has_journal and run.record():
+            if not run.results.is_file():
+                raise InputError(f"The run in {path} has no {run.results.stem} yet; repeat its command to go on.")
+            return run.results
+    return None
 
 
 def holds_a_run(path: Path) -> bool:

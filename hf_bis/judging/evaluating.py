@@ -16,7 +16,7 @@ from hf_bis.ranking.ranking import StepScorer
 
 
 def evaluate(
-    scorer: StepScorer | None,
+    scorer: StepScorer | StrPath | None,
     data: Any,
     output: StrPath | None = None,
     *,
@@ -42,7 +42,7 @@ def evaluate(
     The options from `config_name` to `keep_reasoning` are those of `load_problems`.
 
     Args:
-        scorer: A `ProcessRewardModel` or any `StepScorer`. With None, the scores saved in `data` are used.
+        scorer: Any `StepScorer`, or a model's Hub id, folder or URL. With None, the scores saved in `data` are used.
         data: Problems with step labels: what `load_problems` takes or gives, a `Dataset`, or an earlier run's folder.
         output: A folder for the scores and `metrics.json`. Calling again resumes a run that was stopped.
         threshold: A step that scores at least this is predicted right. By default the scorer's own, or 0.5.

@@ -24,7 +24,8 @@ from hf_bis.io.atomic import StrPath, output_folder, output_path
 from hf_bis.io.run_folder import mark_as_results
 from hf_bis.judging.pictures import PICTURES_FILE, Seen, as_scored, input_digest, pictures_of, saved_pictures
 from hf_bis.judging.runs import Run, finished_run, run_folder, saved_scores
-from hf_bis.judging.scorers import Scores, checked_scores, name_of, scores_of, threshold_of
+from hf_bis.ranking.scorers import Scores, checked_scores, name_of, scores_of, threshold_of
+from hf_bis.serving.opening import as_scorer
 
 Protocol = Literal["standard", "authors"]
 
@@ -53,9 +54,9 @@ class Job:
     """The arguments that `evaluate` and `rerank` share.
 
     Attributes:
-        scorer: A `StepScorer`, or None for saved scores.
+        scorer: What `as_scorer` takes, or None for saved scores.
         score_options: Further arguments of its `score`.
-        loading: The options of loading it that decide its scores.
+        loading: The options of loading it, if it is a name.
         default_name: Without `output`, scores go to a folder with this name and a hash of the run.
     """
 
@@ -70,11 +71,7 @@ class Job:
 
     def __post_init__(self) -> None:
         check_choice("protocol", self.protocol, ("standard", "authors"))
-        if not (self.scorer is None or hasattr(self.scorer, "score") or hasattr(self.scorer, "score_many")):
-            raise InputError(
-                f"The scorer is a ProcessRewardModel, an object with a score method like its own, or None for saved "
-                f"scores; got {type(self.scorer).__name__}. Load a model with ProcessRewardModel.from_pretrained."
-            )
+        self.scorer = None if self.scorer is None else as_scorer(self.scorer, **self.loading)
         self._earlier = finished_run(self.data) if isinstance(self.data, str | os.PathLike) else None
         self._folder = None if self.output is None else output_folder(self.output)
         self._inputs: list[str] = []

@@ -23,7 +23,7 @@ _CHOICES, _ACCURACY, _FIGURE = "choices.jsonl", "accuracy.json", "accuracy.png"
 
 
 def rerank(
-    scorer: StepScorer | None,
+    scorer: StepScorer | StrPath | None,
     data: Any,
     output: StrPath | None = None,
     *,
@@ -48,7 +48,7 @@ def rerank(
     The options from `config_name` to `keep_reasoning` are those of `load_problems`.
 
     Args:
-        scorer: A `ProcessRewardModel` or any `StepScorer`. With None, the scores saved in `data` are used.
+        scorer: Any `StepScorer`, or a model's Hub id, folder or URL. With None, the scores saved in `data` are used.
         data: Problems with candidates: what `load_problems` takes or gives, a `Dataset`, or an earlier run's folder.
         output: A folder for the scores, the choices and the accuracy. Calling again resumes a run that was stopped.
         rule: How a candidate's step scores combine.

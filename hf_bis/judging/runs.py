@@ -1,6 +1,5 @@
 """A scoring run's folder: what is being scored, the progress so far, and the finished scores."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -10,13 +9,12 @@ from typing import Any
 import msgspec
 import xxhash
 
-from hf_bis.answers.steps import text_of
+from hf_bis.data.problem_lines import problem_line
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
-from hf_bis.images.pictures import image_key
 from hf_bis.io.atomic import StrPath, write_bytes
 from hf_bis.io.run_folder import RunFolder
-from hf_bis.judging.scorers import Scores
+from hf_bis.ranking.scorers import Scores, with_nan
 
 SCORES_FILE = "scores.jsonl"
 
@@ -87,7 +85,7 @@ class Run:
         """Write the scored problems in a layout that `load_problems` reads, and drop the record of progress."""
         digest = _digest([each.step_scores for each in problems])
         with self.folder.claimed(self.identity, **self.facts, scores=digest):
-            for name, content in {**beside, SCORES_FILE: b"".join(map(_line, problems))}.items():
+            for name, content in {**beside, SCORES_FILE: b"".join(map(problem_line, problems))}.items():
                 write_bytes(self.folder.path / name, content)
             self.folder.drop_journal()
 
@@ -96,24 +94,9 @@ class _Row(msgspec.Struct):
     step_scores: list[list[float | None]]
 
 
-def _line(problem: Problem) -> bytes:
-    row: dict[str, Any] = {name: getattr(problem, name) for name in ("id", "source", "question")}
-    row |= {"images": list(map(image_key, problem.images)), "candidates": problem.steps}
-    row |= {"choices": problem.options} if problem.choices is not None else {}
-    # A user's grader gets the same arguments from saved scores.
-    texts = list(map(text_of, problem.solutions))
-    row |= {"candidate_texts": texts} if texts != list(map(text_of, problem.steps)) else {}
-    row |= {} if isinstance(problem.answer, str | None) else {"answer_as_given": problem.answer}
-    row |= {name: getattr(problem, name) for name in ("answer", "correct", "step_labels", "step_scores")}
-    return (
-        msgspec.json.encode(row, enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
-        + b"\n"
-    )
-
-
 def _digest(scores: Sequence[Any]) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(scores))
 
 
 def _with_nan(scores: list[list[float | None]]) -> Scores:
-    return [[math.nan if score is None else score for score in each] for each in scores]
+    return list(map(with_nan, scores))

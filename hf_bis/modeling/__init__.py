@@ -1,5 +1,5 @@
 """`ProcessRewardModel`: a backbone, a prompt format and a head, and the engine that runs them."""
 
-from hf_bis.errors import require_train_extra
+from hf_bis.errors import require_extra
 
-require_train_extra()
+require_extra("train")

@@ -84,6 +84,14 @@ def default_cache_memory(device: torch.device) -> int:
     return _MAX_CACHE if free is None else min(_MAX_CACHE, free // 4)
 
 
+def incremental_room(sizes: TokenBytes, tokens: int, device: torch.device) -> tuple[int, int]:
+    """How many questions can each keep that many tokens, in half of the free memory, and the bytes for each."""
+    free = free_memory(device)
+    total = 2 * _MAX_CACHE if free is None else free // 2
+    each = min(tokens * sizes.cache, total)
+    return total // each, each
+
+
 def _inner_size(config: PreTrainedConfig) -> int:
     size = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     return max(size) if isinstance(size, list) else size

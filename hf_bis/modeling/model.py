@@ -33,7 +33,7 @@ from hf_bis.modeling.engine.top_k import ranking_scores
 from hf_bis.modeling.fingerprints import loaded_fingerprint
 from hf_bis.modeling.heads import install_head
 from hf_bis.modeling.incremental import IncrementalScorer
-from hf_bis.modeling.memory import TokenBytes, scoring_budget
+from hf_bis.modeling.memory import TokenBytes, incremental_room, scoring_budget
 from hf_bis.modeling.opening import check_is_reward_model, full_name, open_model
 from hf_bis.modeling.prompts import PROMPT_FORMATS
 from hf_bis.modeling.publishing import push_model_folder
@@ -199,6 +199,11 @@ class ProcessRewardModel:
             token_budget: As for `score`.
         """
         return IncrementalScorer(self, Problem.of(question, [], images), max_memory, token_budget)
+
+    def incremental_room(self) -> tuple[int, int]:
+        """How many incremental scorers fit the memory side by side, and the `max_memory` of each."""
+        stock = self.engine.backbone
+        return incremental_room(TokenBytes.of(stock.config, stock.dtype), 2 * self.settings.max_length, stock.device)
 
     def rank(
         self,

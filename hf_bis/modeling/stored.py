@@ -32,10 +32,18 @@ class StoredModel:
         """Those that are stored with it."""
         return find_settings(self._name, {"revision": self.options.get("revision")})
 
-    def score_many(self, problems: Iterable[Problem], **options: Any) -> Iterator[list[list[float]]]:
-        """Load the model, and score with it."""
+    def open_scorer(self) -> ProcessRewardModel:
+        """The model itself."""
+        return self._model
+
+    @cached_property
+    def _model(self) -> ProcessRewardModel:
         with refusals_as_input_errors(f"load {self._name}"):
             model = ProcessRewardModel.from_pretrained(self._name, **self.options)
         if any(stamp_of(path) != stamp for path, stamp in self._stamps.items()):
             raise InputError(f"{self._name} was replaced while it was being loaded; run the command again.")
-        return model.score_many(problems, **options)
+        return model
+
+    def score_many(self, problems: Iterable[Problem], **options: Any) -> Iterator[list[list[float]]]:
+        """Load the model, and score with it."""
+        return self._model.score_many(problems, **options)

@@ -38,3 +38,8 @@ def candidate_score(step_scores: Sequence[float], rule: Rule = "mean") -> float:
     if min(step_scores) < 0 or max(step_scores) > 1:
         raise InputError(f"Step scores are probabilities between 0 and 1; got {list(step_scores)!r:.80}.")
     return float(RULES[rule](step_scores))
+
+
+def finite_score(step_scores: Sequence[float], rule: Rule) -> float:
+    """`candidate_score`, where a step that was not scored counts as 0, and so does having no steps."""
+    return candidate_score([0.0 if math.isnan(score) else score for score in step_scores] or [0.0], rule)

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -56,6 +57,23 @@ def curves_figure(
     axes.set(xscale="log", xlabel=xlabel, ylabel=ylabel)
     axes.set_xticks(x, [f"{each:g}" for each in x])
     axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False)
+    return _png(figure)
+
+
+def cost_figure(points: Sequence[tuple[str, float, Estimate]]) -> bytes:
+    """Accuracy against tokens, from a method's name, tokens and accuracy for each point. A method's are joined."""
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for name in dict.fromkeys(each[0] for each in points):
+        own = [(max(tokens, 1), *astuple(estimate)) for method, tokens, estimate in points if method == name]
+        tokens, value, low, high = np.array(own).T
+        errors = 100 * np.abs([value - low, high - value])
+        axes.errorbar(tokens, 100 * value, errors, marker="o", capsize=3, elinewidth=0.8, label=name)
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="generated tokens a problem", ylabel="accuracy (%)")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
     return _png(figure)

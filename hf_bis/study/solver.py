@@ -34,14 +34,26 @@ class Solver:
     def complete(self, prompts: Sequence[Prompt]) -> Iterator[list[Completion]]:
         """It keeps the readings that a prompt's steps state, right or wrong."""
         for prompt in prompts:
-            if not (puzzle := self._puzzles.get(_pixels(prompt.images[0]))):
-                raise InputError("The solver knows only its own problems.")
+            puzzle = self._puzzle(prompt.images)
             yield [_completion(puzzle, prompt, random.Random(prompt.seed + j)) for j in range(prompt.n)]
+
+    def labels(self, problem: Problem) -> list[list[int]]:
+        """The true step labels of whole solutions that it wrote."""
+        puzzle = self._puzzle(problem.images)
+        return [puzzle.truth(puzzle.solve(_readings(puzzle, steps))) for steps in problem.steps]
+
+    def _puzzle(self, images: Sequence[ImageInput]) -> Puzzle:
+        if not (puzzle := self._puzzles.get(_pixels(images[0]))):
+            raise InputError("The solver knows only its own problems.")
+        return puzzle
+
+
+def _readings(puzzle: Puzzle, steps: Sequence[str]) -> list[int]:
+    return [int(step[-1]) for step in steps[1 : 1 + len(puzzle.values)]]
 
 
 def _completion(puzzle: Puzzle, prompt: Prompt, rng: random.Random) -> Completion:
-    readings = [int(step[-1]) for step in prompt.steps[1 : 1 + len(puzzle.values)]]
-    rest = puzzle.steps(puzzle.solve(readings, rng), rng)[len(prompt.steps) :]
+    rest = puzzle.steps(puzzle.solve(_readings(puzzle, prompt.steps), rng), rng)[len(prompt.steps) :]
     text = BLANK_LINE.join(rest[:1] if prompt.one_step else rest)
     return Completion(text, len(text.split()) + 1, "step" if prompt.one_step and len(rest) > 1 else "end")
 

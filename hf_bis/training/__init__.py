@@ -1,5 +1,5 @@
 """Training arguments, batching and `PRMTrainer`."""
 
-from hf_bis.errors import require_train_extra
+from hf_bis.errors import require_extra
 
-require_train_extra()
+require_extra("train")

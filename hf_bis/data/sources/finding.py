@@ -18,7 +18,7 @@ from hf_bis.errors import InputError, MissingFileError
 from hf_bis.images.references import RootSpec, distinguishing_depth, path_parts
 from hf_bis.io.atomic import StrPath
 from hf_bis.io.hub_files import HubFiles
-from hf_bis.io.run_folder import annotation_folder, holds_a_run
+from hf_bis.io.run_folder import holds_a_run, results_in
 
 Inputs = StrPath | Sequence[StrPath]
 
@@ -88,10 +88,8 @@ def _split_held_by(path: Path, *, with_folder: bool) -> str | None:
 
 def _find(name: str, options: ReadOptions, then: Input | None) -> Found:
     path = Path(name).expanduser()
-    if (path / "annotation.samples").is_dir() and (run := annotation_folder(path)).record():
-        if not run.results.is_file():
-            raise InputError(f"The annotation in {name} has no rollouts yet; repeat its command to go on.")
-        return _find(str(run.results), options, then)
+    if results := results_in(path):
+        return _find(str(results), options, then)
     if path.is_dir():
         readme = path / "README.md"
         card = readme.read_text(encoding="utf-8-sig", errors="replace") if readme.is_file() else ""

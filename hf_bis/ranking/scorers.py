@@ -1,8 +1,10 @@
 """What a run needs of any `StepScorer`: its scores, checked, and a name that no other scorer has."""
 
+import inspect
 import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,22 @@ def checked_scores(problem: Problem, scores: Any) -> Scores:
     if wrong := [score for each in lists for score in each if not (0 <= score <= 1 or math.isnan(score))]:
         raise InputError(f"{problem.name}: step scores are probabilities between 0 and 1; the scorer gave {wrong[0]}.")
     return lists
+
+
+def despite_overflow(score: Callable[..., Any]) -> dict[str, Any]:
+    """The options with which a scorer's method gives NaN for steps past its length limit, if it has any."""
+    return {"on_overflow": "nan"} if "on_overflow" in inspect.signature(score).parameters else {}
+
+
+def lenient_scores(scorer: Any, problems: Sequence[Problem]) -> Iterator[Scores]:
+    """Each problem's checked scores, for candidates that a policy wrote and that may be of any length."""
+    options = despite_overflow(getattr(scorer, "score_many", None) or scorer.score)
+    return starmap(checked_scores, zip(problems, scores_of(scorer, problems, options), strict=True))
+
+
+def with_nan(scores: Iterable[float | None]) -> list[float]:
+    """Step scores that came as JSON, which has null for NaN."""
+    return [math.nan if score is None else score for score in scores]
 
 
 def threshold_of(scorer: Any) -> float | None:

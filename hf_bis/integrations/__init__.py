@@ -1,0 +1,1 @@
+"""A reward model in other libraries' training loops."""

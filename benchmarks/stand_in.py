@@ -160,7 +160,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(*reply)
 
     def _is_allowed(self) -> bool:
-        key, wanted = self.headers["Authorization"].removeprefix("Bearer "), self.server.behaviour.key
+        key, wanted = self.headers.get("Authorization", "").removeprefix("Bearer "), self.server.behaviour.key
         self.server.keys.add(key)
         if wanted not in (None, key):
             self._send(401, {"error": {"message": f"Incorrect API key: {key}"}})

@@ -3,7 +3,9 @@
 import io
 import json
 import random
+import threading
 import zipfile
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image
@@ -136,6 +138,32 @@ class Scorer:
         return [[random.Random(f"{self.seed}{question}{step}").random() for step in each] for each in candidates]
 
 
+class Spotting:
+    """A `StepScorer` that notices the stand-in model's slips."""
+
+    def score(self, question, candidates, *, images=None):
+        return [
+            [0.05 if "Slip" in " ".join(each[: at + 1]) else 0.99 for at in range(len(each))] for each in candidates
+        ]
+
+
+@contextmanager
+def served(scorer, port=0, **options):
+    """The URL of a server on a thread."""
+    from hf_bis.serving.app import make_app
+    from hf_bis.serving.listening import bound_socket, server_for, url_of
+
+    with bound_socket("127.0.0.1", port, None) as listener:
+        listener.listen()
+        server = server_for(make_app(scorer, name="prm", **options))
+        (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
+        try:
+            yield url_of(listener)
+        finally:
+            server.should_exit = True
+            thread.join(60)
+
+
 class Counting:
     """A `Policy` with the stand-in server's model. It raises `failure` in place of reply number `fails_at`."""
 
@@ -148,9 +176,12 @@ class Counting:
             if len(self.prompts) == self.fails_at:
                 raise self.failure
             texts = [continuation(list(prompt.steps), prompt.seed + j, self.slip) for j in range(prompt.n)]
+            if prompt.one_step:
+                texts = [text.strip().partition("\n\n")[0] for text in texts]
+            finish = "step" if prompt.one_step and len(prompt.steps) < 3 else "end"
             self.prompts.append(prompt)
             self.tokens += sum(len(text.split(" ")) for text in texts)
-            yield [Completion(text, len(text.split(" "))) for text in texts]
+            yield [Completion(text, len(text.split(" ")), finish) for text in texts]
 
     def draws(self):
         return [(each.question, *each.steps, each.seed + j) for each in self.prompts for j in range(each.n)]

@@ -5,7 +5,7 @@ import re
 import shlex
 
 from tests.conftest import ROOT
-from tests.samples import png, raw_rows, visualprm_archives, write_jsonl
+from tests.samples import Spotting, png, raw_rows, served, visualprm_archives, write_jsonl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,7 +27,9 @@ def stand_ins(hub, backbone_folder, tmp_path):
 def test_python_snippets(hub, backbone_folder, tmp_path):
     stand_ins(hub, backbone_folder, tmp_path)
     pages = {page.name: "\n".join(blocks(page, "python")) for page in PAGES}
-    hub.run(f"for name, code in {pages!r}.items(): exec(compile(code, name, 'exec'), {{}})")
+    with served(Spotting()) as url:
+        pages = {name: code.replace("http://localhost:8001", url) for name, code in pages.items()}
+        hub.run(f"for name, code in {pages!r}.items(): exec(compile(code, name, 'exec'), {{}})")
     assert {"datasets/me/visualprm-bis", "models/me/mprm", "models/me/mprm-copy"} <= hub.repos.keys()
 
 

@@ -13,9 +13,9 @@ import hf_bis
 from benchmarks.stand_in import StandIn
 from hf_bis.training.recipe import make_arguments, read_settings
 from tests.conftest import ROOT
-from tests.samples import write_corpus, write_jsonl
+from tests.samples import Spotting, served, write_corpus, write_jsonl
 
-_TRAIN_EXTRA = ("torch", "transformers", "accelerate", "peft", "triton", "nvidia", "functorch")
+_EXTRAS = ("torch", "transformers", "accelerate", "peft", "triton", "nvidia", "functorch", "fastapi", "uvicorn")
 
 
 def test_importing_and_help_load_nothing_heavy():
@@ -58,10 +58,10 @@ def test_the_wheel_works_outside_the_checkout_without_torch(tmp_path):
         "--no-index",
     ]
     subprocess.run([*install, wheel], check=True, capture_output=True, env={})
-    # The dependencies are borrowed from this environment, without the train extra and without this checkout.
+    # The dependencies are borrowed from this environment, without the extras and without this checkout.
     (packages,) = environment.glob("lib/*/site-packages")
     for path in Path(sysconfig.get_path("purelib")).iterdir():
-        if not path.name.startswith(("hf_bis", "__", *_TRAIN_EXTRA)) and path.suffix != ".pth":
+        if not path.name.startswith(("hf_bis", "__", *_EXTRAS)) and path.suffix != ".pth":
             (packages / path.name).symlink_to(path)
     write_corpus(tmp_path / "corpus")
 
@@ -82,6 +82,10 @@ def test_the_wheel_works_outside_the_checkout_without_torch(tmp_path):
     with StandIn() as server:
         result = run("hf-bis", "annotate", "problems.jsonl", "--policy", server.url, "--output", "run")
     assert result.returncode == 0, result.stderr
+    with StandIn() as server, served(Spotting()) as model:
+        result = run("hf-bis", "solve", model, "problems.jsonl", "--policy", server.url, "--output", "solved")
+        assert "adaptive" in result.stdout and "best-of-N" in run("hf-bis", "rerank", model, "solved").stdout
+    assert 'pip install "hf_bis[serve]"' in run("hf-bis", "serve", "model").stderr
     assert (packages / "hf_bis" / "py.typed").is_file()
     for words in (["train"], ["demo", "--output", "x"], ["study", "--output", "x"], ["rerank", "model", "corpus"]):
         refusal = run("hf-bis", *words).stderr

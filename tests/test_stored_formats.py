@@ -16,9 +16,10 @@ from hf_bis import (
     load_problems,
     load_rollouts,
     rebuild_selection,
+    solve_many,
 )
 from hf_bis.images.pictures import load_image
-from tests.samples import Counting, counting_problems, flat, write_jsonl
+from tests.samples import Counting, Spotting, counting_problems, flat, write_jsonl
 
 STORED = Path(__file__).parent / "stored" / "v1"
 
@@ -97,3 +98,14 @@ def test_an_annotation_is_read_and_its_samples_are_reused(tmp_path):
     run = shutil.copytree(stored, tmp_path / "run")
     again = annotate(problems, Counting(fails_at=0), run, rollouts=2, continuations=4)
     assert list(again.dataset["mc_scores"]) == [row["mc_scores"] for row in rows] and again.cost.reused_tokens > 0
+
+
+def test_a_search_is_read_and_its_results_are_reused(tmp_path):
+    stored = load_problems(STORED.parent / "search-v1")
+    problems, run = (
+        counting_problems(2, images=stored[0].images),
+        shutil.copytree(STORED.parent / "search-v1", tmp_path / "run"),
+    )
+    again = solve_many(problems, Counting(fails_at=0), Spotting(), run, n=4)
+    assert [[each.steps for each in own.candidates] for own in again.solutions] == [each.steps for each in stored]
+    assert "beam" in repr(again)

@@ -91,7 +91,7 @@ def run_demo(
 
     say(f"4/5 Loading the saved model and reranking Best-of-{CANDIDATES}")
     model = ProcessRewardModel.from_pretrained(output / "model")
-    solver, folder = careless_solver(2 * questions // 5, seed), output / f"solutions-{model.fingerprint[:8]}"
+    solver, folder = careless_solver(questions // 4, seed), output / f"solutions-{model.fingerprint[:8]}"
     sampled = solve_many(solver.problems, solver, model, folder, method="best-of-n", n=CANDIDATES, seed=seed)
     problems = [_labelled(solver, *pair) for pair in zip(solver.problems, sampled.solutions, strict=True)]
     reranking = rerank(None, problems, report=output / "mistakes.html")

@@ -112,3 +112,4 @@ def test_the_demo_runs_end_to_end_on_a_tiny_backbone(backbone_folder, tmp_path):
     figures = json.loads((tmp_path / "results.json").read_text())
     assert figures.keys() == {"step_auc", "best_of_n_accuracy", "random_accuracy", "oracle_accuracy"}
     assert figures["random_accuracy"] < figures["oracle_accuracy"] and "The answer is" in str(result)
+    assert [line.split()[0] for line in str(result).splitlines()[-3:]] == ["best-of-n", "adaptive", "beam"]

@@ -1,6 +1,6 @@
 """What `adaptive` and `beam` save.
 
-python -m benchmarks.search task demo-output/model [--problems 400]
+python -m benchmarks.search task demo-output/model [--problems 200]
 python -m benchmarks.search replay math500_scored.jsonl
 python -m benchmarks.search beam mathvision/candidates.json --solutions math500.jsonl [--tiles 5|1|0]
 """
@@ -127,7 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     for work, positional, numbers in (
-        (task, "model", {"problems": 400, "seed": 1000}),
+        (task, "model", {"problems": 200, "seed": 1000}),
         (replay, "data", {"orders": 50}),
         (beam, "data", {"tiles": 5, "steps": 8, "skip": 2}),
     ):

@@ -63,9 +63,8 @@ def speed(model: ProcessRewardModel, url: str, problems: list[Problem], repeats:
     lone = [Problem(each.question, each.candidates[:1], each.images) for each in problems[:60]]
     pairs = [[timed(lambda way=way, each=each: ask(way, each))[0] for way in (model, remote)] for each in lone]
     added = statistics.median(served - local for local, served in pairs)
-    print(
-        f"A lone request: {1000 * statistics.median(local for local, _ in pairs):.1f} ms, and {1000 * added:.1f} more served"
-    )
+    own = statistics.median(local for local, _ in pairs)
+    print(f"A lone request: {1000 * own:.1f} ms, and {1000 * added:.1f} more served")
 
 
 def soak(url: str, problems: list[Problem], requests: int) -> None:

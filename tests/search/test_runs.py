@@ -214,8 +214,9 @@ def test_the_manuals_command_for_each_benchmark(name, cli, saved_model, tmp_path
         dataset.to_parquet(path)
         config = path.stem.partition("-")[0]
         split = "train" if "Olympiad" in name else config
-        header = f"configs:\n- config_name: {'default' if 'Vista' in name else config}\n  data_files:\n  - {{split: {split}, path: {file}}}"
-        (tmp_path / name / "README.md").write_text(f"---\n{header}\n---\n")
+        files = [{"split": split, "path": file}]
+        header = {"configs": [{"config_name": "default" if "Vista" in name else config, "data_files": files}]}
+        (tmp_path / name / "README.md").write_text(f"---\n{json.dumps(header)}\n---\n")
     else:
         path.write_text(json.dumps([row]))
         path.with_name("1.png").write_bytes(png())

@@ -200,8 +200,8 @@ def test_a_request_whose_client_left_is_not_scored():
         until(lambda: scorer.batches)
         for sent in (body, body[:10]):
             with socket.create_connection(("127.0.0.1", httpx2.URL(address).port)) as connection:
-                head = f"POST /v1/rerank HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-                connection.sendall(f"{head}\r\n\r\n{sent}".encode())
+                head = "POST /v1/rerank HTTP/1.1\r\nHost: a\r\nContent-Type: application/json"
+                connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{sent}".encode())
                 until(lambda: metric(address, "hf_bis_queue") == 2)
             until(lambda: metric(address, "hf_bis_queue") == 1)
         scorer.released.set()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pickle import UnpicklingError
 from typing import Literal
 
 _EXTRAS = {
@@ -55,5 +56,5 @@ def refusals_as_input_errors(doing: str) -> Iterator[None]:
         yield
     except (InputError, MissingExtraError):
         raise
-    except (ValueError, TypeError, ImportError, AttributeError, RuntimeError, AssertionError) as error:
+    except (ValueError, TypeError, ImportError, AttributeError, RuntimeError, AssertionError, UnpicklingError) as error:
         raise InputError(f"Could not {doing}: {error}") from error

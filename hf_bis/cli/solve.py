@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from hf_bis.cli.models import loading_of, model_options, rule_option
+from hf_bis.cli.models import loading_of, model_options, rule_options
 from hf_bis.cli.options import READING, FunctionType, given, reading_options, separator_of, splitting_options
 from hf_bis.cli.policies import policy_of, policy_options
 
@@ -29,7 +29,7 @@ from hf_bis.cli.policies import policy_of, policy_options
 @click.option(
     "--n", type=click.IntRange(1), multiple=True, default=[16], help="The most solutions to write. Repeatable."
 )
-@rule_option
+@rule_options
 @click.option("--good-enough", type=click.FloatRange(0, 1), default=0.9, help="Stop sampling at this step score.")
 @click.option("--width", type=click.IntRange(1), default=2, help="Samples in a round, and beginnings in a beam.")
 @click.option("--seed", type=int, default=0, help="Decides the samples.")
@@ -51,7 +51,7 @@ def solve(reward_model: str, problems: tuple[str, ...], output: Path, **options:
 
     reading = ReadOptions(**given(options, *READING, "on_invalid"), purpose="evaluation")
     reader = ProblemReader(reading, separator_of(options), options["keep_reasoning"], for_policy=True)
-    plans = make_plans(*(options[name] for name in ("method", "n", "rule", "good_enough", "width")))
+    plans = make_plans(*(options[name] for name in ("method", "n", "rule", "good_enough", "width", "discount")))
     loading = loading_of(options)
     scorer = as_scorer(reward_model, **loading)
     run = Run(list(problems), reader, scorer, plans, output, options["seed"], options["grader"], loading)

@@ -24,6 +24,8 @@ def train(words: tuple[str, ...]) -> None:
     --fraction F               select this share first, with --strategy and --alpha
     --validation-fraction F    evaluate on this share of the questions
     --eval-dataset INPUT       evaluate on a benchmark, with --eval-images and --eval-split
+    --preset NAME              train in a published model's format, such as visualprm
+    --head beta-binomial       learn from the counts behind MC scores, and give uncertainties
     --lora-rank N              train a LoRA adapter; --peft-config '{r: 8, ..}' takes any LoRA options
     --load-in-4bit             keep the base under the adapter in 4 bits
     --rollouts-per-update N    default 512

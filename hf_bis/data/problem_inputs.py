@@ -10,6 +10,7 @@ from hf_bis.data.formats.rows import as_python
 from hf_bis.data.problem_files import ProblemReader
 from hf_bis.data.problems import Problem
 from hf_bis.data.sources.finding import find_inputs, is_inputs
+from hf_bis.data.step_scores import all_scores, all_uncertainties
 from hf_bis.errors import InputError
 from hf_bis.images.pictures import read_image_bytes
 
@@ -36,6 +37,8 @@ def read_problems(data: Any, reader: ProblemReader) -> tuple[list[Problem], list
 
 def _checked(problem: Problem, number: int, reader: ProblemReader) -> Problem:
     lists = {name: as_python(getattr(problem, name)) for name in ("correct", "step_labels", "step_scores")}
+    if isinstance(problem.step_scores, list | tuple) and (uncertainties := all_uncertainties(problem.step_scores)):
+        lists["step_scores"] = all_scores(lists["step_scores"], uncertainties)
     problem = replace(problem, **lists, id=problem.id or f"{problem.source}-{number + 1}")
     try:
         return reader.checked(problem)

@@ -6,6 +6,7 @@ import msgspec
 
 from hf_bis.answers.steps import text_of
 from hf_bis.data.problems import Problem
+from hf_bis.data.step_scores import all_uncertainties
 from hf_bis.images.pictures import image_key
 
 
@@ -19,6 +20,7 @@ def problem_line(problem: Problem, **more: Any) -> bytes:
     row |= {"candidate_texts": texts} if texts != list(map(text_of, problem.steps)) else {}
     row |= {} if isinstance(problem.answer, str | None) else {"answer_as_given": problem.answer}
     row |= {name: getattr(problem, name) for name in ("answer", "correct", "step_labels", "step_scores")}
+    row |= {"step_uncertainties": found} if (found := all_uncertainties(problem.step_scores or ())) else {}
     return msgspec.json.encode(row | more, enc_hook=_plain) + b"\n"
 
 

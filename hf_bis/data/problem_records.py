@@ -1,6 +1,5 @@
 """One record of a benchmark or of a file of candidates, as a problem."""
 
-import math
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -17,6 +16,7 @@ from hf_bis.data.formats.problem_layouts import PROBLEM_LAYOUTS, PROBLEM_NAMES
 from hf_bis.data.formats.registry import detect_layout
 from hf_bis.data.messages import read_messages
 from hf_bis.data.problems import Problem
+from hf_bis.data.step_scores import all_scores
 from hf_bis.images.columns import image_entries
 
 Record = dict[str, Any]
@@ -100,6 +100,7 @@ def parse_problem(record: Record, columns: ColumnMap | None, *, needs_solutions:
         cells.names["correct"] += ("label",)
     try:
         scores = each("step_scores", list[float | None])
+        scores = scores and all_scores(scores, each("step_uncertainties", list[float | None] | None))
     except ValueError:
         # Such as one number per candidate, which is some other tool's verdict.
         scores = None
@@ -111,7 +112,7 @@ def parse_problem(record: Record, columns: ColumnMap | None, *, needs_solutions:
         candidates=solutions.candidates,
         correct=each("correct", bool | float),
         step_labels=solutions.step_labels or each("step_labels", list[Any]),
-        step_scores=scores and [[math.nan if score is None else score for score in own] for own in scores],
+        step_scores=scores,
     ), solutions.is_one_of_many
 
 

@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from hf_bis.answers.grading import Grader, agrees, asking, giving_up_note, read_gold
 from hf_bis.data.problems import Problem
+from hf_bis.data.step_scores import discounted
 from hf_bis.evaluation.best_of_n import METHODS, AccuracyCurves, Outcome, accuracy_curves
 from hf_bis.io.results import AsJson
 from hf_bis.io.text_table import format_table
@@ -50,6 +51,7 @@ class Reranking(AsJson):
     per_source: dict[str, dict[str, float]]
     without_answer: int
     gave_up: int
+    discount: float = 0.0
 
     def source_table(self) -> list[list[str]]:
         """The header and a row per source, as text."""
@@ -61,7 +63,8 @@ class Reranking(AsJson):
 
     def notes(self) -> list[str]:
         """What the tables do not say, as sentences."""
-        notes, candidates = [f"Rule: {self.rule}."], sum(len(each.candidate_scores) for each in self.choices)
+        less = f", with each step score less {self.discount:g} times its uncertainty" * bool(self.discount)
+        notes, candidates = [f"Rule: {self.rule}{less}."], sum(len(each.candidate_scores) for each in self.choices)
         if ungraded := sum(each.correct is None for each in self.choices):
             notes.append(f"{ungraded:,} of the {len(self.choices):,} problems have neither labels nor an answer.")
         if self.without_answer:
@@ -73,7 +76,14 @@ class Reranking(AsJson):
         return "\n".join([*sources, str(self.curves or f"Ranked {len(self.choices):,} problems."), *self.notes()])
 
 
-def choose(problems: Sequence[Problem], rule: Rule, grader: Grader | None, key: VoteKey | None, seed: int) -> Reranking:
+def choose(
+    problems: Sequence[Problem],
+    rule: Rule,
+    grader: Grader | None,
+    key: VoteKey | None,
+    seed: int,
+    discount: float = 0.0,
+) -> Reranking:
     """Rank and grade scored problems. The arguments are those of `rerank`."""
     choices, outcomes = [], []
     sources: dict[str, list[list[float]]] = {}
@@ -81,8 +91,9 @@ def choose(problems: Sequence[Problem], rule: Rule, grader: Grader | None, key: 
     for problem in tqdm(problems, "Comparing answers", unit="problem", delay=2, leave=False):
         with problem.named_errors():
             scores = problem.step_scores or []
-            ranking = rank_scores(scores, rule=rule)
-            ballot = Ballot(problem.solutions, scores, rule, problem.options, key)
+            counted = [discounted(each, discount) for each in scores]
+            ranking = rank_scores(counted, rule=rule)
+            ballot = Ballot(problem.solutions, counted, rule, problem.options, key)
             correct, hard_gold = _graded(problem, ballot, grader)
         best, in_order = ranking[0].index, [each.score for each in sorted(ranking, key=lambda each: each.index)]
         majority, weighted = (ballot.result(weighted=each).index for each in (False, True))
@@ -102,7 +113,7 @@ def choose(problems: Sequence[Problem], rule: Rule, grader: Grader | None, key: 
     }
     curves = accuracy_curves(outcomes, seed) if outcomes else None
     accuracy = curves.accuracy[METHODS[0]][-1].value if curves else None
-    return Reranking(rule, choices, accuracy, curves, per_source, without_answer, gave_up)
+    return Reranking(rule, choices, accuracy, curves, per_source, without_answer, gave_up, discount)
 
 
 def _graded(problem: Problem, ballot: Ballot, grader: Grader | None) -> tuple[list[bool] | None, int]:

@@ -61,8 +61,9 @@ class LocalPolicy:
         **model_kwargs: Any,
     ) -> None:
         name, processor_kwargs = full_name(name), processor_kwargs or {}
+        model_kwargs.setdefault("device_map", default_device())
         with refusals_as_input_errors(f"load {name}"):
-            self.model = load_backbone(name, **{"device_map": default_device()} | model_kwargs)
+            self.model = load_backbone(name, **model_kwargs)
             self.processor = load_processor(name, self.model.config, **hub_arguments(model_kwargs) | processor_kwargs)
         if not self.processor.chat_template:
             raise InputError(f"{name} has no chat template. A policy is a model that follows instructions.")

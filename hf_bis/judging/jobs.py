@@ -155,7 +155,7 @@ class Job:
     def _run(self) -> Run | None:
         if not (self._folder or self.default_name):
             return None
-        options = {name: self.loading.get(name) for name in ("dtype", "max_length")}
+        options = {name: self.loading.get(name) for name in ("dtype", "max_length", "preset")}
         others = {"on_overflow": "error"} | self.score_options
         options["on_overflow"] = others.pop("on_overflow")
         options["scoring_option"] = {

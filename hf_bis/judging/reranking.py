@@ -17,6 +17,7 @@ from hf_bis.io.atomic import StrPath, write_bytes, write_json
 from hf_bis.judging.jobs import Job
 from hf_bis.ranking.ranking import StepScorer
 from hf_bis.ranking.rules import RULES, Rule
+from hf_bis.ranking.scorers import check_discount
 from hf_bis.ranking.voting import VoteKey
 
 _CHOICES, _ACCURACY, _FIGURE = "choices.jsonl", "accuracy.json", "accuracy.png"
@@ -28,6 +29,7 @@ def rerank(
     output: StrPath | None = None,
     *,
     rule: Rule = "mean",
+    discount: float = 0.0,
     grader: Grader | None = None,
     key: VoteKey | None = None,
     report: StrPath | None = None,
@@ -52,6 +54,7 @@ def rerank(
         data: Problems with candidates: what `load_problems` takes or gives, a `Dataset`, or an earlier run's folder.
         output: A folder for the scores, the choices and the accuracy. Calling again resumes a run that was stopped.
         rule: How a candidate's step scores combine.
+        discount: With the Beta-Binomial head, each step score counts less by this many times its uncertainty.
         grader: Your own `is_correct(solution, answer)`. It overrules the data's labels wherever there is an answer.
         key: Your own function from a solution to what it votes for, as in `vote`.
         report: An HTML file to write, with the problems where a right candidate lost.
@@ -63,7 +66,7 @@ def rerank(
     )
     reader = ProblemReader(reading, separator, keep_reasoning, for_reranking=True)
     return Reranker(
-        Job(scorer, data, reader, output, score_options=score_options), rule, grader, key, report, seed
+        Job(scorer, data, reader, output, score_options=score_options), rule, grader, key, report, seed, discount
     ).run()
 
 
@@ -77,9 +80,11 @@ class Reranker:
     key: VoteKey | None
     report: StrPath | None
     seed: int
+    discount: float
 
     def __post_init__(self) -> None:
         check_choice("rule", self.rule, tuple(RULES))
+        check_discount(self.discount, self.job.scorer)
         if not all(each is None or callable(each) for each in (self.grader, self.key)):
             raise InputError("grader and key are functions.")
         if self.grader and all(each.answer is None for each in self.job.problems):
@@ -94,7 +99,7 @@ class Reranker:
     def run(self) -> Reranking:
         """Score, choose and write."""
         scored = self.job.scored()
-        reranking = choose(scored.problems, self.rule, self.grader, self.key, self.seed)
+        reranking = choose(scored.problems, self.rule, self.grader, self.key, self.seed, self.discount)
         if self.job.folder:
             _write(reranking, self.job.folder)
         if self.report:
@@ -112,6 +117,8 @@ def _write(reranking: Reranking, folder: Path) -> None:
     if reranking.curves:
         from hf_bis.report.figures import accuracy_figure
 
-        facts = {name: getattr(reranking, name) for name in ("rule", "per_source", "without_answer", "gave_up")}
+        facts = {
+            name: getattr(reranking, name) for name in ("rule", "discount", "per_source", "without_answer", "gave_up")
+        }
         write_json(folder / _ACCURACY, facts | vars(reranking.curves))
         write_bytes(folder / _FIGURE, accuracy_figure(reranking.curves))

@@ -11,10 +11,11 @@ import xxhash
 
 from hf_bis.data.problem_lines import problem_line
 from hf_bis.data.problems import Problem
+from hf_bis.data.step_scores import all_scores, all_uncertainties
 from hf_bis.errors import InputError
 from hf_bis.io.atomic import StrPath, write_bytes
 from hf_bis.io.run_folder import RunFolder
-from hf_bis.ranking.scorers import Scores, with_nan
+from hf_bis.ranking.scorers import Scores
 
 SCORES_FILE = "scores.jsonl"
 
@@ -39,12 +40,12 @@ def finished_run(path: StrPath) -> RunFolder | None:
 def saved_scores(folder: RunFolder) -> dict[int, Scores]:
     """The scores so far, by the problem's position."""
     if not folder.results.is_file():
-        return {index: _with_nan(scores) for index, scores in folder.journal()}
+        return {index: all_scores(*scores) for index, *scores in folder.journal()}
     try:
         rows = msgspec.json.Decoder(_Row).decode_lines(folder.results.read_bytes().removeprefix(b"\xef\xbb\xbf"))
     except msgspec.DecodeError as error:
         raise InputError(f"{folder.results} is damaged: {error}. Delete its folder, and score again.") from error
-    scores = [_with_nan(row.step_scores) for row in rows]
+    scores = [all_scores(row.step_scores, row.step_uncertainties) for row in rows]
     if folder.record().get("scores") not in (None, _digest(scores)):
         raise InputError(
             f"{folder.results} does not hold the scores that this run made. Delete the folder and score again, or move "
@@ -74,12 +75,12 @@ class Run:
         """Pass results on once they are stored. The first claims the folder, so a run that cannot start leaves none."""
         with ExitStack() as stack:
             journal = None
-            for entry in results:
+            for index, scores in results:
                 if journal is None:
                     with self.folder.claimed(self.identity, **self.facts):
                         journal = stack.enter_context(closing(self.folder.open_journal()))
-                journal.add(entry)
-                yield entry
+                journal.add((index, scores, all_uncertainties(scores)))
+                yield index, scores
 
     def finish(self, problems: Sequence[Problem], beside: dict[str, bytes]) -> None:
         """Write the scored problems in a layout that `load_problems` reads, and drop the record of progress."""
@@ -92,11 +93,8 @@ class Run:
 
 class _Row(msgspec.Struct):
     step_scores: list[list[float | None]]
+    step_uncertainties: list[list[float | None] | None] | None = None
 
 
 def _digest(scores: Sequence[Any]) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(scores))
-
-
-def _with_nan(scores: list[list[float | None]]) -> Scores:
-    return list(map(with_nan, scores))

@@ -13,8 +13,8 @@ from hf_bis.modeling.backbones.families import audio_parts, vision_tower
 from hf_bis.modeling.devices import free_memory
 
 
-def completed_config(config: LoraConfig, backbone: PreTrainedModel, marker_id: int) -> LoraConfig:
-    """A copy of `config` that also trains the marker's embedding, which the base does not have.
+def completed_config(config: LoraConfig, backbone: PreTrainedModel, marker_id: int | None) -> LoraConfig:
+    """A copy of `config` that also trains any marker's embedding, which the base does not have.
 
     Without target modules, or with `all-linear`, it covers the linear layers outside the vision tower and the head.
     """
@@ -40,7 +40,8 @@ def completed_config(config: LoraConfig, backbone: PreTrainedModel, marker_id: i
     if not embeddings.endswith(saved := tuple(config.modules_to_save or ())):
         if head.endswith(saved) and modules[head].weight is modules[embeddings].weight:
             raise InputError(f"{head} is tied to {embeddings}; list both in peft_config.modules_to_save, or neither.")
-        config.trainable_token_indices = sorted({marker_id, *(config.trainable_token_indices or ())})
+        if marker_id is not None:
+            config.trainable_token_indices = sorted({marker_id, *(config.trainable_token_indices or ())})
     return config
 
 

@@ -23,7 +23,7 @@ from hf_bis.modeling import adapters
 from hf_bis.modeling.backbones.families import family_of
 from hf_bis.modeling.backbones.loading import quantization_of
 from hf_bis.modeling.backbones.processors import Processor
-from hf_bis.modeling.backbones.vocabulary import add_marker
+from hf_bis.modeling.backbones.vocabulary import new_settings
 from hf_bis.modeling.checkpoints import save_checkpoint
 from hf_bis.modeling.devices import default_device
 from hf_bis.modeling.engine.forward import Engine
@@ -34,13 +34,14 @@ from hf_bis.modeling.fingerprints import loaded_fingerprint
 from hf_bis.modeling.heads import install_head
 from hf_bis.modeling.incremental import IncrementalScorer
 from hf_bis.modeling.memory import TokenBytes, incremental_room, scoring_budget
-from hf_bis.modeling.opening import check_is_reward_model, full_name, open_model
-from hf_bis.modeling.prompts import PROMPT_FORMATS
+from hf_bis.modeling.opening import Opener, full_name
+from hf_bis.modeling.published_formats import PROMPT_FORMATS
 from hf_bis.modeling.publishing import push_model_folder
 from hf_bis.modeling.score_column import ScoreColumn
-from hf_bis.modeling.settings import PRMSettings
+from hf_bis.modeling.settings import HeadName, PRMSettings
 from hf_bis.ranking.ranking import Ranking, rank_scores
 from hf_bis.ranking.rules import RULES, Rule
+from hf_bis.ranking.scorers import check_discount
 
 Attention = Literal["auto", "portable", "varlen", "plain"]
 
@@ -73,7 +74,7 @@ class ProcessRewardModel:
             raise InputError('attention="varlen" needs a CUDA device; leave it out to use the portable attention.')
         stock = backbone.get_base_model() if isinstance(backbone, PeftModel) else backbone
         self.backbone, self.processor = backbone, processor
-        self.settings = settings or add_marker(stock, processor)
+        self.settings = settings or new_settings(stock, processor)
         if (quantization := quantization_of(stock)) != self.settings.quantization:
             self.settings.quantization = quantization
             self.settings.training.pop("metrics", None)
@@ -90,6 +91,8 @@ class ProcessRewardModel:
         cls,
         name: StrPath,
         *,
+        preset: str | None = None,
+        head: HeadName | None = None,
         processor_kwargs: dict[str, Any] | None = None,
         max_length: int | None = None,
         attention: Attention = "auto",
@@ -99,6 +102,8 @@ class ProcessRewardModel:
 
         Args:
             name: A Hub id or a folder.
+            preset: Train in the prompt format and with the head of a published model, such as `visualprm`.
+            head: `beta-binomial` learns from the counts behind MC scores, and gives an uncertainty beside each score.
             processor_kwargs: Settings of the processor, such as the number of image tiles. They are saved. For Qwen
                 and InternVL, images have the paper's resolution by default.
             max_length: The most tokens in a rollout. By default 8,192, or the backbone's context if that is shorter.
@@ -106,28 +111,27 @@ class ProcessRewardModel:
             **model_kwargs: `load_in_4bit`, and what transformers takes: `dtype`, `device_map`, `revision`, `token`
                 and so on. The default dtype is bfloat16 on a CUDA GPU that has it, and else float32.
         """
-        if max_length is not None and max_length < 1:
-            raise InputError(f"max_length is {max_length}; it must be at least 1.")
-        name = full_name(name)
-        model = cls(*open_model(name, processor_kwargs or {}, model_kwargs), attention=attention)
-        model.settings.max_length = max_length or model.settings.max_length
-        model.source, model._revision = name, model_kwargs.get("revision")
-        return model
+        opener = Opener(full_name(name), processor_kwargs or {}, model_kwargs, preset, head, trained=False)
+        return cls._opened(opener, max_length, attention)
 
     @classmethod
     def from_pretrained(
         cls,
         name: StrPath,
         *,
+        preset: str | None = None,
         device: str | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
         max_length: int | None = None,
         attention: Attention = "auto",
         **model_kwargs: Any,
     ) -> Self:
-        """Load a trained reward model or adapter, on a GPU if there is one.
+        """Load a trained reward model or adapter, ours or a published one, on a GPU if there is one.
 
         Args:
             name: A Hub id or a folder.
+            preset: Which published model it is, for a copy that does not show that.
+            processor_kwargs: Overrides stored settings of the processor.
             device: Where to load it; short for `device_map`.
             max_length: Overrides the stored limit on the tokens in a rollout.
             attention: See the class.
@@ -135,13 +139,30 @@ class ProcessRewardModel:
         """
         if device or default_device() != "cpu":
             model_kwargs.setdefault("device_map", device or default_device())
-        check_is_reward_model(full_name(name), model_kwargs)
-        return cls.from_backbone(name, max_length=max_length, attention=attention, **model_kwargs)
+        opener = Opener(full_name(name), processor_kwargs or {}, model_kwargs, preset, None, trained=True)
+        return cls._opened(opener, max_length, attention)
+
+    @classmethod
+    def _opened(cls, opener: Opener, max_length: int | None, attention: Attention) -> Self:
+        if max_length is not None and max_length < 1:
+            raise InputError(f"max_length is {max_length}; it must be at least 1.")
+        parts = opener.open()
+        model = cls(parts.backbone, parts.processor, parts.settings, attention=attention)
+        if parts.head_weights:
+            model.head.load_own_weights(parts.head_weights)
+        model.settings.max_length = max_length or model.settings.max_length
+        model.source, model._revision = opener.name, opener.model_kwargs.get("revision")
+        return model
 
     @property
     def device(self) -> torch.device:
         """Where the backbone is."""
         return self.backbone.device
+
+    @property
+    def has_uncertainty(self) -> bool:
+        """Whether its scores come with uncertainties."""
+        return self.settings.head == "beta-binomial"
 
     @property
     def fingerprint(self) -> str:
@@ -167,7 +188,8 @@ class ProcessRewardModel:
             token_budget: The most tokens in one forward pass, which bounds memory. It does not change the scores.
 
         Returns:
-            For each candidate, one probability per step.
+            For each candidate, one probability per step. With the Beta-Binomial head, each list has the attribute
+            `uncertainties`.
         """
         problem = Problem.of(question, candidates, images)
         (scores,) = self.score_many([problem], on_overflow=on_overflow, token_budget=token_budget)
@@ -213,15 +235,19 @@ class ProcessRewardModel:
         images: Sequence[ImageInput] | None = None,
         rule: Rule = "mean",
         top_k: int | None = None,
+        discount: float = 0.0,
         on_overflow: OnOverflow = "error",
         token_budget: int | None = None,
     ) -> Ranking:
         """The `top_k` candidates (all by default), best first by `rule`. The other arguments are those of `score`.
 
         A candidate is scored only for as long as it can reach the top k, which changes nothing in the result.
+        With the Beta-Binomial head, each step score counts less by `discount` times its uncertainty.
         """
         problems = [Problem.of(question, candidates, images)]
-        return self.rank_many(problems, rule=rule, top_k=top_k, on_overflow=on_overflow, token_budget=token_budget)[0]
+        return self.rank_many(
+            problems, rule=rule, top_k=top_k, discount=discount, on_overflow=on_overflow, token_budget=token_budget
+        )[0]
 
     def rank_many(
         self,
@@ -229,6 +255,7 @@ class ProcessRewardModel:
         *,
         rule: Rule = "mean",
         top_k: int | None = None,
+        discount: float = 0.0,
         on_overflow: OnOverflow = "error",
         token_budget: int | None = None,
     ) -> list[Ranking]:
@@ -236,11 +263,14 @@ class ProcessRewardModel:
         check_choice("rule", rule, tuple(RULES))
         if top_k is not None and not (isinstance(top_k, Integral) and top_k >= 0):
             raise InputError(f"top_k is {top_k!r}; it must be a whole number of at least 0.")
+        check_discount(discount, self)
         problems, runner = list(problems), self.runner(token_budget)
         encoded = encode_problems(self.prompt_format, problems, on_overflow)
-        scores = ranking_scores(runner, encoded, self.head.scores, rule, top_k)
+        # Stopping early keeps no uncertainties.
+        scores = ranking_scores(runner, encoded, self.head.scores, rule, None if self.has_uncertainty else top_k)
+        threshold = self.settings.threshold
         return [
-            Ranking(rank_scores(own, problem.steps, rule=rule, threshold=self.settings.threshold)[:top_k])
+            Ranking(rank_scores(own, problem.steps, rule=rule, threshold=threshold, discount=discount)[:top_k])
             for problem, own in zip(problems, list(scores), strict=True)
         ]
 
@@ -304,7 +334,7 @@ class ProcessRewardModel:
 
     def save_pretrained(self, save_directory: StrPath) -> None:
         """Write the backbone or its adapter, the processor and the settings, as transformers and PEFT store them."""
-        save_checkpoint(Path(save_directory), self.backbone, self.processor, self.settings)
+        save_checkpoint(Path(save_directory), self.backbone, self.processor, self.settings, self.head.own_weights())
         self.weights_saved(save_directory)
 
     def weights_saved(self, folder: StrPath) -> None:
@@ -325,7 +355,7 @@ class ProcessRewardModel:
         """
         repo = Repo(repo_id, "model", **repo_options)
         with tempfile.TemporaryDirectory() as folder:
-            save_checkpoint(Path(folder), self.backbone, self.processor, self.settings)
+            save_checkpoint(Path(folder), self.backbone, self.processor, self.settings, self.head.own_weights())
             return push_model_folder(Path(folder), repo, commit_message=commit_message, base_model=base_model)
 
     def runner(self, token_budget: int | None = None, *, hidden: bool = False) -> Runner:

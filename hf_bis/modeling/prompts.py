@@ -1,8 +1,9 @@
-"""Prompt formats: the one place where images, a question and steps become token ids."""
+"""Prompt formats, by which images, a question and steps become token ids, and the paper's among them."""
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from hf_bis.modeling.settings import PRMSettings
 
 _TURN_START = "HFBISTURNSTART"
 # No real tokenizer averages more than this, so longer text is past the limit before it is tokenised.
-_MAX_CHARS_PER_TOKEN = 64
+MAX_CHARS_PER_TOKEN = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +31,13 @@ class Prefix:
         token_types: The processor's outputs with one value per token, such as `mm_token_type_ids`. They are 0 for
             text, and end with the template.
         image_inputs: The processor's image tensors.
+        texts: What a format that tokenises the question with the steps keeps for that.
     """
 
     ids: np.ndarray
     token_types: dict[str, np.ndarray]
     image_inputs: dict[str, torch.Tensor]
+    texts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +67,8 @@ class EncodedGroup:
     rollouts: list[EncodedRollout]
 
 
-class MarkerFormat:
-    """The paper's format: one assistant turn that holds the question, and each step followed by a marker token.
-
-    The template, the question and each step are tokenised apart, and step positions are carried beside the ids. So
-    steps can be added later, and no text can become a control token or gain a score.
-    """
+class PromptFormat:
+    """Step positions are carried beside the ids, so no text can become a control token or gain a score."""
 
     def __init__(self, processor: Processor, settings: PRMSettings) -> None:
         self.processor = processor
@@ -86,26 +85,59 @@ class MarkerFormat:
         return self.encode_steps(self.encode_prefix(question, images), rollouts)
 
     def encode_prefix(self, question: str, images: Sequence[ImageInput]) -> Prefix:
-        """Load and prepare the images, and encode all that comes before the first step."""
+        """Load and prepare the images, and encode what every rollout begins with."""
+        raise NotImplementedError
+
+    def encode_steps(self, prefix: Prefix, rollouts: Sequence[Sequence[str]]) -> EncodedGroup:
+        """Continue a prefix with the steps of each rollout."""
+        raise NotImplementedError
+
+    def _check_takes(self, images: Sequence[ImageInput]) -> None:
         if images and not self.takes_images:
             raise InputError(
                 "This is a text-only model and the input has images. Use an image-text backbone, or leave the "
                 'images out (--column images= or columns={"images": None}).'
             )
-        template = self._template(len(images))
-        # A space belongs to the first token of the text that follows it.
-        opening = template.rstrip(" ")
+
+    def _opening(self, template: str, images: Sequence[ImageInput]) -> Prefix:
+        """A piece of the template, with the images in their places."""
         pictures = {"images": [[load_image(image) for image in images]]} if images else {}
-        outputs = dict(self.processor(text=[opening], **pictures, add_special_tokens=False, return_tensors="pt"))
+        outputs = dict(self.processor(text=[template], **pictures, add_special_tokens=False, return_tensors="pt"))
         ids = outputs.pop("input_ids")[0].numpy().astype(np.int64)
         outputs.pop("attention_mask", None)
         token_types = {name: outputs.pop(name)[0].numpy() for name in list(outputs) if name.endswith("token_type_ids")}
+        return Prefix(ids, token_types if self.takes_images else {}, outputs)
+
+    def _rendered(self, turns: Sequence[tuple[str, Sequence[str | int]]]) -> str:
+        """A chat in the backbone's template. A turn is a role and its parts, each a text or a number of images."""
+        messages = []
+        for role, parts in turns:
+            typed = [
+                [{"type": "text", "text": each}] if isinstance(each, str) else [{"type": "image"}] * each
+                for each in parts
+            ]
+            text = "".join(each for each in parts if isinstance(each, str))
+            messages.append({"role": role, "content": list(chain(*typed)) if self.takes_images else text})
+        return self.processor.apply_chat_template(messages, tokenize=False)
+
+
+class MarkerFormat(PromptFormat):
+    """The paper's format: one assistant turn that holds the question, and each step followed by a marker token.
+
+    The template, the question and each step are tokenised apart.
+    """
+
+    def encode_prefix(self, question: str, images: Sequence[ImageInput]) -> Prefix:
+        self._check_takes(images)
+        template = self._template(len(images))
+        # A space belongs to the first token of the text that follows it.
+        opening = template.rstrip(" ")
+        prefix = self._opening(opening, images)
         text = f"{self.settings.question_prefix}{question.strip()}{self.settings.process_prefix.rstrip(' ')}"
         (own,) = self._tokenize([template[len(opening) :] + text])
-        return Prefix(np.append(ids, np.array(own, np.int64)), token_types if self.takes_images else {}, outputs)
+        return replace(prefix, ids=np.append(prefix.ids, np.array(own, np.int64)))
 
     def encode_steps(self, prefix: Prefix, rollouts: Sequence[Sequence[str]]) -> EncodedGroup:
-        """Continue a prefix with the steps of each rollout."""
         lead_in, separator = self.settings.process_prefix, self.settings.step_separator
         first = lead_in[len(lead_in.rstrip(" ")) :]
         texts = [(separator if at else first) + step.strip() for steps in rollouts for at, step in enumerate(steps)]
@@ -121,7 +153,7 @@ class MarkerFormat:
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
         limit = self.settings.max_length
-        too_long = [len(text) > limit * _MAX_CHARS_PER_TOKEN for text in texts]
+        too_long = [len(text) > limit * MAX_CHARS_PER_TOKEN for text in texts]
         encodings = self._text_tokenizer.encode_batch_fast(
             ["" if long else text for text, long in zip(texts, too_long, strict=True)], add_special_tokens=False
         )
@@ -132,15 +164,9 @@ class MarkerFormat:
         if not self.processor.chat_template:
             image_token = getattr(self.processor, "image_token", "")
             return (tokenizer_of(self.processor).bos_token or "") + f"{image_token}\n" * image_count
-        turns: list[dict[str, Any]] = []
-        for role, text in (("user", ""), ("assistant", _TURN_START)):
-            images = [{"type": "image"}] * (image_count if role == self.settings.images_in else 0)
-            content = [*images, {"type": "text", "text": text}] if self.takes_images else text
-            turns.append({"role": role, "content": content})
-        return self.processor.apply_chat_template(turns, tokenize=False).partition(_TURN_START)[0]
-
-
-PROMPT_FORMATS = {"marker": MarkerFormat}
+        texts = {"user": "", "assistant": _TURN_START}
+        turns = [(role, (image_count * (role == self.settings.images_in), text)) for role, text in texts.items()]
+        return self._rendered(turns).partition(_TURN_START)[0]
 
 
 def without_control_tokens(original: Tokenizer) -> Tokenizer:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hf_bis.data.formats.columns import SHARED_NAMES, check_text_only
 from hf_bis.data.problems import Problem
+from hf_bis.data.step_scores import uncertainties_of
 from hf_bis.errors import InputError
 from hf_bis.images.inputs import held_content, public_url
 
@@ -47,9 +48,15 @@ class ScoreColumn:
                 problem = replace(problem, candidates=[*problems.pop().candidates, solutions])
             problems.append(problem)
         # Arrays keep the column's type when the first rows have no steps.
-        scored = [[np.array(each) for each in scores] for scores in self._model.score_many(problems, **score_kwargs)]
-        values = [each for scores in scored for each in scores] if column == "steps" else scored
-        return {"step_scores": values if batched else values[0]}
+        scored = list(self._model.score_many(problems, **score_kwargs))
+        parts: dict[str, Any] = {"step_scores": list}
+        parts |= {"step_uncertainties": uncertainties_of} if self._model.has_uncertainty else {}
+        added = {}
+        for name, part in parts.items():
+            arrays = [[np.array(part(each)) for each in scores] for scores in scored]
+            values = [each for own in arrays for each in own] if column == "steps" else arrays
+            added[name] = values if batched else values[0]
+        return added
 
     def __getstate__(self) -> str:
         # `map` caches by the pickle of its function. Weights are slow to hash and change in place, so never match.

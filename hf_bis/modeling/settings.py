@@ -9,6 +9,9 @@ import msgspec
 from hf_bis.errors import InputError
 from hf_bis.io.atomic import check_version
 
+FormatName = Literal["marker", "visualprm", "mm-prm", "qwen-math", "rlhflow", "math-shepherd", "skywork"]
+HeadName = Literal["yes-no", "beta-binomial", "two-layer", "value"]
+
 SETTINGS_FILE = "prm_config.json"
 FORMAT_VERSION = 2
 MARKER = "<prm>"
@@ -21,11 +24,11 @@ class PRMSettings:
     """What scoring needs beyond the backbone and its processor.
 
     Attributes:
-        marker_id: The token after each step, at which the step is scored.
-        yes_id: The language head's row for a right step.
+        marker_id: The control token after each step, in formats that have one.
+        yes_id: The language head's row for a right step, for heads that read rows.
         no_id: The language head's row for a wrong step.
-        prompt_format: How a question and steps become tokens.
         head: How a hidden state becomes a step's score.
+        prompt_format: How a question and steps become tokens. The next four settings are for `marker`.
         question_prefix: Text before the question.
         process_prefix: Text between the question and the first step.
         step_separator: Text between a marker and the next step.
@@ -37,11 +40,11 @@ class PRMSettings:
         training: What the trainer recorded for the model card.
     """
 
-    marker_id: int
-    yes_id: int
-    no_id: int
-    prompt_format: Literal["marker"] = "marker"
-    head: Literal["yes-no"] = "yes-no"
+    marker_id: int | None
+    yes_id: int | None
+    no_id: int | None
+    prompt_format: FormatName = "marker"
+    head: HeadName = "yes-no"
     question_prefix: str = "Question: "
     process_prefix: str = "\nProcess: "
     step_separator: str = "\n\n"

@@ -32,6 +32,11 @@ class StoredModel:
         """Those that are stored with it."""
         return find_settings(self._name, {"revision": self.options.get("revision")})
 
+    @property
+    def has_uncertainty(self) -> bool:
+        """No published model has."""
+        return bool(self.settings and self.settings.head == "beta-binomial")
+
     def open_scorer(self) -> ProcessRewardModel:
         """The model itself."""
         return self._model

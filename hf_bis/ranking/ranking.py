@@ -7,10 +7,12 @@ from html import escape
 from typing import Any, Protocol
 
 from hf_bis.answers.steps import Candidate, split_into
+from hf_bis.data.step_scores import discounted, uncertainties_of
 from hf_bis.errors import InputError, printable
 from hf_bis.images.inputs import ImageInput
 from hf_bis.io.results import AsJson
 from hf_bis.ranking.rules import Rule, candidate_score
+from hf_bis.ranking.scorers import check_discount
 
 
 class StepScorer(Protocol):
@@ -32,6 +34,7 @@ class RankedCandidate(AsJson):
         step_scores: One probability per step.
         steps: The steps' text, or nothing if only scores were given.
         first_doubtful: The index of the first step that scores below the threshold, if there is one.
+        uncertainties: The standard deviation of each step score, if the model gives those.
     """
 
     index: int
@@ -39,25 +42,28 @@ class RankedCandidate(AsJson):
     step_scores: list[float]
     steps: list[str]
     first_doubtful: int | None
+    uncertainties: list[float] | None = None
 
     def __str__(self) -> str:
         lines = [f"candidate {self.index}: {self.score:.3f}"]
         for score, text, doubtful in self._rows():
             text = textwrap.shorten(printable(text), 100, placeholder="...")
-            lines.append(f"  {score:.2f}  {text}{'  <- first doubtful step' if doubtful else ''}")
+            lines.append(f"  {score}  {text}{'  <- first doubtful step' if doubtful else ''}")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         rows = "".join(
-            f'<tr><td>{score:.2f}</td><td style="text-align:left;white-space:pre-wrap">{escape(text)}</td>'
+            f'<tr><td>{score}</td><td style="text-align:left;white-space:pre-wrap">{escape(text)}</td>'
             f"<td>{'<mark>first doubtful step</mark>' if doubtful else ''}</td></tr>"
             for score, text, doubtful in self._rows()
         )
         return f"<table><caption>candidate {self.index}: {self.score:.3f}</caption>{rows}</table>"
 
-    def _rows(self) -> list[tuple[float, str, bool]]:
+    def _rows(self) -> list[tuple[str, str, bool]]:
         texts = self.steps or [f"step {number + 1}" for number in range(len(self.step_scores))]
-        return [(score, texts[step], step == self.first_doubtful) for step, score in enumerate(self.step_scores)]
+        spreads = [f" +-{each:.2f}" for each in self.uncertainties or ()] or [""] * len(texts)
+        rows = enumerate(zip(self.step_scores, spreads, texts, strict=True))
+        return [(f"{score:.2f}{spread}", text, step == self.first_doubtful) for step, (score, spread, text) in rows]
 
 
 class Ranking(list[RankedCandidate]):
@@ -84,6 +90,7 @@ def rank_scores(
     *,
     rule: Rule = "mean",
     threshold: float = 0.5,
+    discount: float = 0.0,
 ) -> Ranking:
     """Rank candidates by step scores that came from any `StepScorer` or from a file.
 
@@ -94,7 +101,9 @@ def rank_scores(
         candidates: The candidates' text, to show beside the scores.
         rule: How step scores combine: `mean`, `min`, `last`, `product` or `log-odds`.
         threshold: A step that scores below it is doubtful.
+        discount: For scores with uncertainties, each counts less by this many times its own.
     """
+    check_discount(discount)
     counts = [len(each) for each in step_scores]
     steps = [[] for _ in counts] if candidates is None else list(map(split_into, candidates, counts))
     if candidates is not None and (len(candidates), list(map(len, steps))) != (len(counts), counts):
@@ -102,10 +111,11 @@ def rank_scores(
     ranked = [
         RankedCandidate(
             index=index,
-            score=candidate_score(scores, rule),
+            score=candidate_score(discounted(scores, discount), rule),
             step_scores=[float(score) for score in scores],
             steps=steps[index],
             first_doubtful=next((step for step, score in enumerate(scores) if score < threshold), None),
+            uncertainties=uncertainties_of(scores),
         )
         for index, scores in enumerate(step_scores)
     ]

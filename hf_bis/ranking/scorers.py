@@ -5,11 +5,13 @@ import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import starmap
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from hf_bis.data.problems import Problem
+from hf_bis.data.step_scores import NO_UNCERTAINTIES, as_scores, uncertainties_of
 from hf_bis.errors import InputError
 from hf_bis.images.pictures import load_image
 
@@ -36,7 +38,7 @@ def scores_of(scorer: Any, problems: Iterable[Problem], options: dict[str, Any])
 def checked_scores(problem: Problem, scores: Any) -> Scores:
     """Lists of floats, whether the scorer gave those, arrays or tensors."""
     try:
-        lists = [[float(score) for score in each] for each in scores]
+        lists = [as_scores(map(float, each), uncertainties_of(each)) for each in scores]
     except (TypeError, ValueError):
         raise InputError(
             f"{problem.name}: a scorer gives a list of step scores for each candidate; got {scores!r:.60}."
@@ -59,9 +61,12 @@ def lenient_scores(scorer: Any, problems: Sequence[Problem]) -> Iterator[Scores]
     return starmap(checked_scores, zip(problems, scores_of(scorer, problems, options), strict=True))
 
 
-def with_nan(scores: Iterable[float | None]) -> list[float]:
-    """Step scores that came as JSON, which has null for NaN."""
-    return [math.nan if score is None else score for score in scores]
+def check_discount(discount: float, scorer: Any = None) -> None:
+    """Raise unless it is a number of standard deviations, or if the scorer is known to give none."""
+    if not (isinstance(discount, Real) and 0 <= discount < math.inf):
+        raise InputError(f"discount is {discount!r}; it must be a number of at least 0, such as 0.5.")
+    if discount and not getattr(scorer, "has_uncertainty", True):
+        raise InputError(NO_UNCERTAINTIES)
 
 
 def threshold_of(scorer: Any) -> float | None:

@@ -8,8 +8,10 @@ from itertools import cycle, islice
 from numbers import Integral, Real
 from typing import Literal, NamedTuple, get_args
 
+from hf_bis.data.step_scores import discounted
 from hf_bis.errors import InputError, check_choice
 from hf_bis.ranking.rules import RULES, Rule, candidate_score, finite_score
+from hf_bis.ranking.scorers import check_discount
 from hf_bis.search.solutions import Attempt, Solution
 
 Method = Literal["adaptive", "best-of-n", "beam"]
@@ -18,6 +20,8 @@ GOOD_ENOUGH, WIDTH = 0.9, 2
 MAX_N = 4096
 # As in search-and-learn. From there a beam is written to its end.
 _BEAM_STEPS = 40
+# As in BetaPRM's first round.
+_ENOUGH_RIVALS = 4
 
 
 class Draw(NamedTuple):
@@ -41,6 +45,7 @@ class Plan:
     rule: Rule = "mean"
     good_enough: float = GOOD_ENOUGH
     width: int = WIDTH
+    discount: float = 0.0
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, get_args(Method))
@@ -51,7 +56,9 @@ class Plan:
             object.__setattr__(self, name, int(value))
         if not (isinstance(self.good_enough, Real) and 0 <= self.good_enough <= 1):
             raise InputError(f"good_enough is {self.good_enough!r}; it is a step score between 0 and 1.")
-        object.__setattr__(self, "good_enough", float(self.good_enough))
+        check_discount(self.discount)
+        for name in ("good_enough", "discount"):
+            object.__setattr__(self, name, float(getattr(self, name)))
 
     def start(self, *, can_continue: bool = True) -> Search:
         """The search for one problem. Unless the policy can continue a solution, `adaptive` only writes new ones."""
@@ -62,8 +69,12 @@ class Plan:
     def merit(self, attempt: Attempt) -> tuple[bool, bool, bool, float]:
         """Higher is better. The paper's protocol does not ask whether a solution states an answer."""
         may_answer = self.method == "best-of-n" or attempt.finish == "step" or attempt.answer is not None
-        score = candidate_score(attempt.step_scores, self.rule)
+        score = candidate_score(self.counted(attempt), self.rule)
         return attempt.finish != "length", may_answer, bool(attempt.steps), score
+
+    def counted(self, attempt: Attempt) -> Sequence[float]:
+        """Its step scores, less any discount."""
+        return discounted(attempt.step_scores, self.discount)
 
     def is_settled(self, attempts: Sequence[Attempt]) -> bool:
         """Whether the best of these whole solutions is good enough, alone or with others that give its answer."""
@@ -71,7 +82,15 @@ class Plan:
         if leader is None or leader.finish != "end" or leader.answer is None:
             return False
         agreeing = (each for each in attempts if each.finish == "end" and each.answer == leader.answer)
-        return self.suffice(finite_score(each.step_scores, "min") for each in agreeing)
+        is_good = self.suffice(finite_score(self.counted(each), "min") for each in agreeing)
+        return is_good or self._leads_surely(leader, attempts)
+
+    def _leads_surely(self, leader: Attempt, attempts: Sequence[Attempt]) -> bool:
+        """BetaPRM's rule: the leader at its worst beats every other at its best. Here it also has no doubtful step."""
+        if not self.discount or len(attempts) < _ENOUGH_RIVALS or finite_score(leader.step_scores, "min") < 0.5:
+            return False
+        rivals = (discounted(each.step_scores, -self.discount) for each in attempts if each.answer != leader.answer)
+        return all(candidate_score(each, self.rule) < self.merit(leader)[-1] for each in rivals)
 
     def suffice(self, scores: Iterable[float]) -> bool:
         """Whether one of these is likely enough to be right, if they were independent."""
@@ -136,7 +155,7 @@ def _beam(plan: Plan) -> Search:
 
 def _promise(plan: Plan, attempt: Attempt) -> float:
     """The score of the step that was just added; 0 where that can lead to no answer."""
-    return finite_score(attempt.step_scores[-1:], "last") if all(plan.merit(attempt)[:-1]) else 0.0
+    return finite_score(plan.counted(attempt)[-1:], "last") if all(plan.merit(attempt)[:-1]) else 0.0
 
 
 def _distinct(attempts: Iterable[Attempt]) -> list[Attempt]:

@@ -82,6 +82,7 @@ def solve_many(
     rule: Rule = "mean",
     good_enough: float = GOOD_ENOUGH,
     width: int = WIDTH,
+    discount: float = 0.0,
     seed: int = 0,
     grader: Grader | None = None,
     config_name: str | None = None,
@@ -111,17 +112,19 @@ def solve_many(
         config_name, split, revision, token, False, images, columns, on_invalid=on_invalid, purpose="evaluation"
     )
     reader = ProblemReader(reading, separator, keep_reasoning, for_policy=True)
-    plans = make_plans(method, n, rule, good_enough, width)
+    plans = make_plans(method, n, rule, good_enough, width, discount)
     return Run(problems, reader, as_scorer(model), plans, output, seed, grader).solve(policy)
 
 
-def make_plans(methods: Any, sizes: Any, rule: Rule, good_enough: float, width: int) -> list[Plan]:
+def make_plans(methods: Any, sizes: Any, rule: Rule, good_enough: float, width: int, discount: float) -> list[Plan]:
     """One for each method and each n. Options that a method does not use do not tell its runs apart."""
     methods, sizes = (list(each) if isinstance(each, list | tuple | range) else [each] for each in (methods, sizes))
     if not (methods and sizes):
         raise InputError("Give at least one method and one n.")
-    plans = (Plan(method, n, rule, good_enough, width) for method in methods for n in sizes)
-    return [Plan(each.method, each.n, rule) if each.method == "best-of-n" else each for each in plans]
+    plans = (Plan(method, n, rule, good_enough, width, discount) for method in methods for n in sizes)
+    return [
+        Plan(each.method, each.n, rule, discount=discount) if each.method == "best-of-n" else each for each in plans
+    ]
 
 
 @dataclass
@@ -187,7 +190,7 @@ class Run:
         separator = self._reading.separator
         return {
             "model": name_of(self.scorer, folder.record().get("model", ""), done, score_at),
-            **{name: self.loading.get(name) for name in ("dtype", "max_length")},
+            **{name: self.loading.get(name) for name in ("dtype", "max_length", "preset")},
             "policy": getattr(policy, "fingerprint", None),
             "seed": int(self.seed),
             "separator": getattr(separator, "__name__", "function") if callable(separator) else separator,

@@ -15,6 +15,7 @@ from hf_bis.images.inputs import ImageInput
 from hf_bis.io.atomic import StrPath
 from hf_bis.ranking.ranking import StepScorer
 from hf_bis.ranking.rules import Rule
+from hf_bis.ranking.scorers import check_discount
 from hf_bis.search.methods import GOOD_ENOUGH, WIDTH, Method, Plan
 from hf_bis.search.reading import Reading
 from hf_bis.search.searcher import Found, Searcher
@@ -35,6 +36,7 @@ def solve(
     rule: Rule = "mean",
     good_enough: float = GOOD_ENOUGH,
     width: int = WIDTH,
+    discount: float = 0.0,
     seed: int = 0,
     separator: Separator = None,
     keep_reasoning: bool = False,
@@ -53,11 +55,12 @@ def solve(
         rule: How a solution's step scores combine.
         good_enough: The score of a weakest step at which to stop sampling. Lower it to save tokens.
         width: The most samples in a round, and how many beginnings `beam` keeps.
+        discount: With the Beta-Binomial head, each step score counts less by this many times its uncertainty.
         seed: Decides the samples.
         separator: As for `split_steps`.
         keep_reasoning: As for `split_steps`.
     """
-    plan, scorer = Plan(method, n, rule, good_enough, width), as_scorer(model)
+    plan, scorer = Plan(method, n, rule, good_enough, width, discount), as_scorer(model)
     posed = list(pose([replace(Problem.of(question, [], images), choices=choices)], PICTURES_FOLDER))
     ((_, found),) = search(posed, solving_policy(policy), scorer, plan, Reading(separator, keep_reasoning), seed)
     if isinstance(found, RefusedPrompt):
@@ -75,6 +78,7 @@ def search(
     problems: Sequence[Posed], policy: Any, scorer: Any, plan: Plan, reading: Reading, seed: int
 ) -> Generator[Found, None, None]:
     """Each problem's result, in the order in which they end."""
+    check_discount(plan.discount, scorer)
     reading = replace(reading, continues_text=getattr(policy, "continues_text", False))
     with dispatching(policy, continuing=plan.method == "beam") as dispatcher:
         can_continue = getattr(policy, "can_continue", True)

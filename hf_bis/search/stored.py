@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from hf_bis.data.problem_lines import problem_line
+from hf_bis.data.step_scores import all_scores, all_uncertainties
 from hf_bis.generation.posing import Posed
 from hf_bis.io.atomic import whole_file
 from hf_bis.io.run_folder import RunFolder
-from hf_bis.ranking.scorers import with_nan
 from hf_bis.search.methods import Plan
 from hf_bis.search.solutions import Attempt, Solution
 
@@ -27,16 +27,21 @@ class Entry(msgspec.Struct):
     problem: str
     tokens: int
     candidates: list[dict[str, Any]]
+    uncertainties: Any = None
 
     @classmethod
     def of(cls, plan: Plan, posed: Posed, solution: Solution) -> "Entry":
         """For a search that just ended."""
-        return cls(plan, f"{posed.key:016x}", solution.generated_tokens, list(map(vars, solution.candidates)))
+        attempts = solution.candidates
+        uncertainties = all_uncertainties([each.step_scores for each in attempts])
+        return cls(plan, f"{posed.key:016x}", solution.generated_tokens, list(map(vars, attempts)), uncertainties)
 
     def solution(self) -> Solution:
         """As it was when the search ended."""
-        attempts = [Attempt(**each) for each in self.candidates]
-        attempts = [replace(each, step_scores=with_nan(each.step_scores)) for each in attempts]
+        scores = all_scores([each["step_scores"] for each in self.candidates], self.uncertainties)
+        attempts = [
+            replace(Attempt(**each), step_scores=own) for each, own in zip(self.candidates, scores, strict=True)
+        ]
         return self.plan.solution(attempts, self.tokens)
 
 

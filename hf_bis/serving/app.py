@@ -71,6 +71,7 @@ def make_app(scorer: Any, *, name: str, api_key: str | None = None, limits: Limi
     async def models() -> dict[str, Any]:
         """The model, its threshold for a right step, and the server's limits."""
         facts = {"fingerprint": fingerprint, "threshold": threshold_of(scorer), "limits": vars(limits)}
+        facts["has_uncertainty"] = bool(getattr(scorer, "has_uncertainty", False))
         return {"object": "list", "data": [{"id": name, "object": "model", **facts}]}
 
     @app.get("/health")

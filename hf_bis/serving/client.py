@@ -13,11 +13,11 @@ import msgspec
 from hf_bis.answers.steps import Candidate
 from hf_bis.data.messages import Messages
 from hf_bis.data.problems import Problem
+from hf_bis.data.step_scores import as_scores
 from hf_bis.errors import InputError, check_choice
 from hf_bis.images.inputs import ImageInput, public_url
 from hf_bis.images.pictures import data_uri, read_image_bytes
 from hf_bis.io.workers import prefetched
-from hf_bis.ranking.scorers import with_nan
 from hf_bis.serving.limits import API_KEY_VARIABLE, Limits
 
 OnOverflow = Literal["error", "nan"]
@@ -29,6 +29,7 @@ _LONGEST_WAIT = 8
 class _Model(msgspec.Struct):
     fingerprint: str
     threshold: float | None
+    has_uncertainty: bool
     limits: Limits
 
 
@@ -39,6 +40,7 @@ class _Models(msgspec.Struct):
 class _Result(msgspec.Struct):
     index: int
     step_scores: list[float | None]
+    step_uncertainties: list[float | None] | None = None
 
 
 class _Reply(msgspec.Struct):
@@ -94,6 +96,11 @@ class RemoteRewardModel:
         """The score from which that model calls a step right."""
         return self._describe().threshold
 
+    @property
+    def has_uncertainty(self) -> bool:
+        """Whether its scores come with uncertainties."""
+        return self._describe().has_uncertainty
+
     def open_scorer(self) -> Self:
         """Itself, once the server has answered."""
         _ = self._model or self._describe()
@@ -130,7 +137,7 @@ class RemoteRewardModel:
                     self._model = None
                     raise InputError(f"{self.url} now has another model, whose scores would be mixed with the first's.")
                 results = sorted(reply.results, key=lambda each: each.index)
-                scores += [with_nan(each.step_scores) for each in results]
+                scores += [as_scores(each.step_scores, each.step_uncertainties) for each in results]
         return scores
 
     def _describe(self) -> _Model:

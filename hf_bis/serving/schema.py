@@ -74,6 +74,7 @@ class RerankRequest(BaseModel):
     top_n: int | None = Field(None, ge=0, description="How many results to give; by default, or with 0, all.")
     return_documents: bool | None = Field(True, description="Whether results repeat their text and steps.")
     rule: Rule = Field("mean", description="How step scores combine into relevance_score.")
+    discount: float = Field(0, ge=0, description="Step scores count less by this many times their uncertainty.")
     on_overflow: Literal["error", "nan"] = Field("error", description="With nan, steps past the length limit are null.")
 
 
@@ -83,6 +84,7 @@ class Result(BaseModel):
     index: int
     relevance_score: float = Field(description="0 for a solution that is empty or has an unscored step.")
     step_scores: list[float | None]
+    step_uncertainties: list[float | None] | None = Field(default=None, description="With the Beta-Binomial head.")
     document: Document | None = None
     steps: list[str] | None = None
 
@@ -126,7 +128,7 @@ class Asked:
     def results(self, scores: Scores) -> list[Result]:
         """Best first."""
         request, results = self.request, []
-        for each in rank_scores(scores, rule=request.rule):
+        for each in rank_scores(scores, rule=request.rule, discount=request.discount):
             if request.on_overflow == "error" and any(map(math.isnan, each.step_scores)):
                 raise InputError(
                     f"Candidate {each.index} is past the model's length limit, images and question included. Pass "
@@ -135,13 +137,19 @@ class Asked:
             result = Result(
                 index=each.index,
                 relevance_score=max(each.score, finite_score([], request.rule)),
-                step_scores=[None if math.isnan(score) else score for score in each.step_scores],
+                step_scores=_with_null(each.step_scores),
             )
+            if each.uncertainties is not None:
+                result.step_uncertainties = _with_null(each.uncertainties)
             if request.return_documents:
                 result.document = Document(text=text_of(_candidate(request.documents[each.index])))
                 result.steps = self.problem.steps[each.index]
             results.append(result)
         return results[: request.top_n or None]
+
+
+def _with_null(values: list[float]) -> list[float | None]:
+    return [None if math.isnan(each) else each for each in values]
 
 
 def _candidate(document: str | list[str] | Document | Parts) -> str | list[str]:

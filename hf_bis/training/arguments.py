@@ -37,6 +37,7 @@ class PRMTrainingArguments(TrainingArguments):
     group_by_question: bool = _option(True, "Keep a question's rollouts together, so that its prefix is computed once.")
     labels: str = _option("hard", "hard: 1 above label_threshold, else 0. soft: the MC score itself.")
     label_threshold: float = _option(0.0, "A step is right when its MC score is above this.")
+    evidence_weight: float = _option(0.05, "For the beta-binomial head: the penalty on being sure and wrong.")
     freeze_vision_tower: bool = _option(True, "Train only the projector and the language model.")
     lora_rank: int | None = _option(None, "Train a LoRA adapter of this rank instead of all weights.")
     lora_alpha: int | None = _option(None, "The adapter's scale. Default twice the rank.")
@@ -64,7 +65,13 @@ class PRMTrainingArguments(TrainingArguments):
         check_choice("hub_strategy", self.hub_strategy, ("end",))
         if not 0 <= self.label_threshold < 1:
             raise InputError(f"label_threshold is {self.label_threshold}; it must be at least 0 and below 1.")
-        for name, least in {"lora_rank": 1, "learning_rate": 0, "seed": 0, "dataloader_num_workers": 0}.items():
+        for name, least in {
+            "lora_rank": 1,
+            "learning_rate": 0,
+            "seed": 0,
+            "evidence_weight": 0,
+            "dataloader_num_workers": 0,
+        }.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise InputError(f"{name} is {value}; it must be at least {least}.")
         if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from PIL import Image
 from hf_bis.data.problems import Problem
 from hf_bis.modeling.backbones.families import Family
 from hf_bis.modeling.engine.packing import Pack, make_packs
-from hf_bis.modeling.prompts import EncodedGroup, MarkerFormat
+from hf_bis.modeling.prompts import EncodedGroup, PromptFormat
 
 FILLER = -1
 
@@ -22,7 +23,8 @@ class MicroBatch:
 
     Attributes:
         packs: The forward passes.
-        targets: For each pack, each step's probability of being right; NaN for a step that has no loss.
+        targets: For each pack, each step's probability of being right; or its successes and samples; NaN for a step
+            that has no loss.
         sources: The source of each group that the packs' branches refer to.
         rollouts: How many rollouts it was made from.
         cut: How many of them lost steps to the length limit.
@@ -37,7 +39,7 @@ class MicroBatch:
     @property
     def steps(self) -> int:
         """How many steps have a loss."""
-        return sum(int(np.isfinite(each).sum()) for each in self.targets)
+        return sum(int(np.isfinite(each).reshape(len(each), -1).all(axis=1).sum()) for each in self.targets)
 
 
 @dataclass
@@ -51,16 +53,18 @@ class Collator:
         always_images: Give every pack an image, so that all processes run the same modules.
         pixel_dtype: Pixels are cast to it early, which halves what waits in memory.
         pin_for: The CUDA device for which to pin pixels in memory, so that copying them does not stall it.
+        counts: Whether a target is a pair of successes and samples.
     """
 
-    prompt_format: MarkerFormat
+    prompt_format: PromptFormat
     family: Family
     token_budget: int
     always_images: bool
     pixel_dtype: torch.dtype
     pin_for: torch.device | None = None
+    counts: bool = False
 
-    def __call__(self, problems: Sequence[Problem], targets: Sequence[Sequence[Sequence[float]]]) -> MicroBatch:
+    def __call__(self, problems: Sequence[Problem], targets: Sequence[Sequence[Any]]) -> MicroBatch:
         groups = [self._encode(problem) for problem in problems]
         packs = list(make_packs(groups, self.family, self.token_budget))
         if self.always_images:
@@ -68,7 +72,7 @@ class Collator:
 
         def pack_targets(pack: Pack) -> np.ndarray:
             rows = [
-                [np.nan] if each.group == FILLER else targets[each.group][each.rollout][: len(each.markers)]
+                self.no_target if each.group == FILLER else targets[each.group][each.rollout][: len(each.markers)]
                 for each in pack.branches
             ]
             return np.concatenate(rows).astype(np.float32)
@@ -77,6 +81,11 @@ class Collator:
         return MicroBatch(
             packs, list(map(pack_targets, packs)), [each.source for each in problems], len(cuts), sum(cuts)
         )
+
+    @property
+    def no_target(self) -> np.ndarray:
+        """The targets of the filler."""
+        return np.full((1, 2) if self.counts else 1, np.nan, np.float32)
 
     @cached_property
     def filler(self) -> Pack:
@@ -108,3 +117,9 @@ class Collator:
 def label_targets(problem: Problem) -> list[list[float]]:
     """A problem's step labels as targets."""
     return [[(label + 1) / 2 if label else np.nan for label in labels] for labels in problem.step_labels or ()]
+
+
+def count_targets(row: dict[str, Any]) -> np.ndarray:
+    """A rollout's successes and samples, shape (steps, 2). A step that was never sampled has no loss."""
+    samples = np.array([each or np.nan for each in row["mc_samples"]], float)
+    return np.stack([np.round(np.array(row["mc_scores"]) * samples), samples], axis=1)

@@ -19,7 +19,7 @@ from hf_bis.data.shown import as_shown
 from hf_bis.errors import InputError, check_choice
 from hf_bis.evaluation.step_metrics import LabelledSteps, check_has_wrong_label
 from hf_bis.modeling.engine.packing import Pack
-from hf_bis.modeling.heads import YesNoHead
+from hf_bis.modeling.heads import Head
 from hf_bis.modeling.settings import METRIC_NAMES
 from hf_bis.training.batches import FILLER
 
@@ -77,7 +77,7 @@ def solutions_in(pack: Pack, outputs: np.ndarray, targets: np.ndarray, sources: 
             yield own, labels, sources[branch.group]
 
 
-def evaluation_metrics(solutions: list[Solution], head: YesNoHead, threshold: float) -> dict[str, float]:
+def evaluation_metrics(solutions: list[Solution], head: Head, threshold: float) -> dict[str, float]:
     """The mean loss per labelled step, both F1 figures, the AUC, and the threshold of the F1 figures."""
     if not solutions:
         raise InputError("No step of the evaluation set fits the model's max_length. Raise it.")

@@ -85,7 +85,9 @@ def _load_data(recipe: TrainingRecipe, args: PRMTrainingArguments) -> tuple[Data
 
 def _load_model(recipe: TrainingRecipe, args: PRMTrainingArguments, model_kwargs: dict[str, Any]) -> ProcessRewardModel:
     set_seed(args.seed)
-    options = {name: getattr(recipe, name) for name in ("processor_kwargs", "max_length", "attention")}
+    options = {
+        name: getattr(recipe, name) for name in ("preset", "head", "processor_kwargs", "max_length", "attention")
+    }
     if args.fp16 and "torch_dtype" not in model_kwargs and (args.lora_rank or recipe.peft_config is not None):
         # Autocast would keep a float16 copy of every frozen weight for the backward pass.
         options["dtype"] = "float16"

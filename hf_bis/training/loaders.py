@@ -9,7 +9,7 @@ from hf_bis.data.dataset_rows import placed_rows
 from hf_bis.data.rollout_problems import group_by_prompt, problem_of
 from hf_bis.io.workers import prefetched
 from hf_bis.training.arguments import PRMTrainingArguments
-from hf_bis.training.batches import Collator, MicroBatch, label_targets
+from hf_bis.training.batches import Collator, MicroBatch, count_targets, label_targets
 from hf_bis.training.evaluation import EvaluationSet
 from hf_bis.training.rows import TrainingRows
 from hf_bis.training.schedule import Schedule
@@ -30,6 +30,8 @@ class TrainingBatches:
     def __call__(self, positions: np.ndarray) -> MicroBatch:
         groups = group_by_prompt(placed_rows(self.rows.pool.shown, positions))
         problems = [problem_of(group, self.label_threshold) for group in groups]
+        if self.collator.counts:
+            return self.collator(problems, [list(map(count_targets, group)) for group in groups])
         if self.soft:
             return self.collator(problems, [[row["mc_scores"] for row in group] for group in groups])
         return self.collator(problems, list(map(label_targets, problems)))

@@ -37,6 +37,8 @@ def prepare_model(
             module.requires_grad_(has_images and not args.freeze_vision_tower)
     for module in [*audio_parts(backbone), *([] if has_images else projector(backbone))]:
         module.requires_grad_(False)
+    if not model.head.reads_rows and model.head.weight is not backbone.get_input_embeddings().weight:
+        model.head.weight.requires_grad_(False)
 
 
 def keep_trained_weights_in_float32(model: ProcessRewardModel, args: PRMTrainingArguments) -> None:

@@ -19,6 +19,8 @@ class TrainingRecipe:
     """What to train, and on what. A recipe's other keys are fields of `PRMTrainingArguments`."""
 
     backbone: str = ""
+    preset: str | None = None
+    head: str | None = None
     dataset: str | list = ""
     images: str | None = None
     columns: dict | None = None

@@ -19,7 +19,7 @@ from hf_bis.training.run_record import adapter_arguments
 _FIXED = (
     *("learning_rate", "weight_decay", "optim", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("lr_scheduler_type", "warmup_steps", "lora_rank", "lora_alpha", "freeze_vision_tower"),
-    *("labels", "label_threshold", "rollouts_per_update", "group_by_question", "seed", "data_seed"),
+    *("labels", "label_threshold", "evidence_weight", "rollouts_per_update", "group_by_question", "seed", "data_seed"),
 )
 
 
@@ -59,11 +59,13 @@ def _check_same_run(checkpoint: Path, model: ProcessRewardModel, record: dict[st
     # Version 1 wrote no settings beside FSDP's shards.
     if not (checkpoint / SETTINGS_FILE).is_file():
         return
-    stored = read_settings(checkpoint / SETTINGS_FILE).training
+    settings = read_settings(checkpoint / SETTINGS_FILE)
+    stored = settings.training
     arguments = stored.get("arguments", {})
     adapter = PeftConfig.from_pretrained(str(checkpoint)) if (checkpoint / ADAPTER_FILE).is_file() else None
     arguments |= adapter_arguments(adapter) if adapter else {}
     changed = [name for name in _FIXED if arguments.get(name) != record["arguments"].get(name)]
+    changed += [name for name in ("prompt_format", "head") if getattr(settings, name) != getattr(model.settings, name)]
     if adapter and isinstance(model.backbone, PeftModel):
         changed += _differences(adapter, model.backbone.active_peft_config)
     # Version 1 does not say.

@@ -8,11 +8,12 @@ from typing import Any
 
 from huggingface_hub import CommitInfo
 from peft import PeftModel
+from safetensors.torch import save
 from transformers import Trainer
 
-from hf_bis.io.atomic import write_json, write_text
+from hf_bis.io.atomic import write_bytes, write_json, write_text
 from hf_bis.io.repo import Repo
-from hf_bis.modeling.checkpoints import save_checkpoint
+from hf_bis.modeling.checkpoints import HEAD_FILE, load_head_weights, save_checkpoint
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.modeling.publishing import check_adapter_base, model_card, push_model_folder
 from hf_bis.modeling.settings import SETTINGS_FILE
@@ -29,7 +30,9 @@ class SavingTrainer(Trainer):
 
     reward_model: ProcessRewardModel
     output_lock: FolderLock
-    _for_resuming = False
+    # For `_save`, which `Trainer` may call in one process alone.
+    _for_resuming: bool
+    _head_weights: dict[str, Any]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if _internal_call:
@@ -76,18 +79,26 @@ class SavingTrainer(Trainer):
                 return None
             return push_model_folder(Path(folder), repo, commit_message=commit_message, base_model=base_model)
 
+    def restore_head(self, checkpoint: str | None) -> None:
+        """`Trainer` restores an adapter, and with it nothing else that trains."""
+        if checkpoint and self.reward_model.head.own_parameters():
+            self.accelerator.wait_for_everyone()
+            self.reward_model.head.load_own_weights(load_head_weights(checkpoint, {}))
+
     def _save_for_resuming(self, folder: Path) -> None:
         if self.args.should_save:
             # An old state file would make a checkpoint that is being overwritten pass for whole.
             (folder / "trainer_state.json").unlink(missing_ok=True)
-        self._for_resuming = True
+        self._for_resuming, self._head_weights = True, self.reward_model.head.own_weights()
         super().save_model(str(folder), _internal_call=True)
         if self.is_fsdp_enabled and self.args.should_save:
             # Beside FSDP's shards, `Trainer` saves nothing.
+            if self._head_weights:
+                write_bytes(folder / HEAD_FILE, save(self._head_weights))
             write_json(folder / SETTINGS_FILE, self.reward_model.settings)
 
     def _export(self, output_dir: str | None) -> None:
-        self._for_resuming = False
+        self._for_resuming, self._head_weights = False, self.reward_model.head.own_weights()
         if self.is_fsdp_enabled:
             # With a sharded state dict, `Trainer` would save nothing.
             self._save(output_dir, self.accelerator.get_state_dict(self.model))
@@ -97,7 +108,7 @@ class SavingTrainer(Trainer):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         if self.args.should_save:
             model, folder = self.reward_model, Path(output_dir or self.args.output_dir)
-            parts = (model.backbone, model.processor, model.settings)
+            parts = (model.backbone, model.processor, model.settings, self._head_weights)
             save_checkpoint(folder, *parts, state_dict=state_dict, for_resuming=self._for_resuming)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
+from hf_bis.errors import InputError
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.evaluation import EvaluationSet, evaluation_set, full_metric_name
 from hf_bis.training.output_folder import check_keeps_source
 from hf_bis.training.preparation import prepare_model
-from hf_bis.training.rows import TrainingRows, inspect_rollouts
+from hf_bis.training.rows import TrainingRows, check_has_counts, inspect_rollouts
 
 
 def set_up_run(
@@ -29,6 +30,10 @@ def set_up_run(
     evaluation_sets = [(data, evaluation_set(data, args.label_threshold, training)) for data in given]
     if args.metric_for_best_model:
         args.metric_for_best_model = full_metric_name(args.metric_for_best_model, list(named))
+    if rows and model.has_uncertainty:
+        if args.labels != "hard":
+            raise InputError("The beta-binomial head learns from counts; leave labels out.")
+        check_has_counts(rows)
     if rows:
         torch.manual_seed(args.seed)
         prepare_model(model, args, peft_config, has_images=rows.has_images)

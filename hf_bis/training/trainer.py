@@ -20,6 +20,7 @@ from transformers.training_args import ParallelMode
 from hf_bis.errors import InputError
 from hf_bis.modeling.devices import naming_the_budget, without_planned_attention
 from hf_bis.modeling.engine.packing import Pack
+from hf_bis.modeling.heads import BetaBinomialHead
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.batches import Collator, MicroBatch
@@ -107,8 +108,10 @@ class PRMTrainer(SavingTrainer):
             if args.should_save:
                 updates = self.get_train_dataloader().schedule.updates(args.num_train_epochs, args.max_steps)
                 check_disk(self.reward_model, args, updates)
+            self.restore_head(resume)
             self._set_up_precision_and_sharding(resume)
             output = super().train(resume, **kwargs)
+            self.restore_head(self.state.best_model_checkpoint if args.load_best_model_at_end else None)
         if self.progress.rollouts and not self.progress.steps:
             limit = self.reward_model.settings.max_length
             raise InputError(f"Nothing was learned: no rollout's first step fits max_length={limit}. Raise it.")
@@ -123,7 +126,9 @@ class PRMTrainer(SavingTrainer):
 
     def get_train_dataloader(self) -> BatchLoader:
         assert self._rows is not None
-        return training_loader(self._rows, self._collator(self._rows.has_images), self.args)
+        return training_loader(
+            self._rows, self._collator(self._rows.has_images, self.reward_model.has_uncertainty), self.args
+        )
 
     def get_resumed_dataloader(self, dataloader: BatchLoader, num_batches: int) -> BatchLoader:
         return replace(dataloader, schedule=replace(dataloader.schedule, skip=num_batches))
@@ -171,7 +176,11 @@ class PRMTrainer(SavingTrainer):
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, num_items_in_batch: int) -> torch.Tensor:
         outputs = self.reward_model.engine(model, inputs["pack"])
-        loss = self.reward_model.head.summed_loss(outputs, torch.from_numpy(inputs["targets"]))
+        head, targets = self.reward_model.head, torch.from_numpy(inputs["targets"])
+        if isinstance(head, BetaBinomialHead):
+            loss = head.count_loss(outputs, targets, self.args.evidence_weight)
+        else:
+            loss = head.summed_loss(outputs, targets)
         # Gradients are averaged over processes, and the count of steps is already over all of them.
         return loss * self.args.world_size / num_items_in_batch
 
@@ -222,7 +231,7 @@ class PRMTrainer(SavingTrainer):
             plugin.cpu_ram_efficient_loading = True
         match_fsdp_format(plugin, resume)
 
-    def _collator(self, has_images: bool) -> Collator:
+    def _collator(self, has_images: bool, counts: bool = False) -> Collator:
         model, args = self.reward_model, self.args
         return Collator(
             model.prompt_format,
@@ -231,6 +240,7 @@ class PRMTrainer(SavingTrainer):
             always_images=has_images and args.world_size > 1,
             pixel_dtype=torch.bfloat16 if args.bf16 else torch.float32,
             pin_for=args.device if args.dataloader_pin_memory and args.device.type == "cuda" else None,
+            counts=counts,
         )
 
     def _passes(self, batch: MicroBatch, collator: Collator) -> list[tuple[Pack, np.ndarray]]:
@@ -238,5 +248,5 @@ class PRMTrainer(SavingTrainer):
         count = max(len(batch.packs), 1)
         if self._sharded:
             count = int(self.accelerator.gather(torch.tensor([count], device=self.args.device)).max())
-        fillers = [(collator.filler, np.array([np.nan], np.float32)) for _ in range(count - len(batch.packs))]
+        fillers = [(collator.filler, collator.no_target) for _ in range(count - len(batch.packs))]
         return [*zip(batch.packs, batch.targets, strict=True), *fillers]

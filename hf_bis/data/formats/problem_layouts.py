@@ -25,6 +25,7 @@ PROBLEM_NAMES = SHARED_NAMES | {
     "choices": ("choices", "options"),
     "correct": ("correct", "labels", "is_correct", "true_false"),
     "step_scores": ("step_scores", "scores"),
+    "step_uncertainties": ("step_uncertainties",),
     "step_labels": ("step_labels",),
 }
 _TEXTS = list[str | list[str] | None]

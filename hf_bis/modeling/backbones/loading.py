@@ -33,7 +33,7 @@ def hub_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in HUB_ARGUMENTS if name in arguments}
 
 
-def load_backbone(name: str, **model_kwargs: Any) -> PreTrainedModel:
+def load_backbone(name: str, *, needs_language_head: bool = True, **model_kwargs: Any) -> PreTrainedModel:
     """Load an image-text or text-only language model without running any code from its repo.
 
     Besides the options of transformers, this takes `load_in_4bit`. With `device_map="meta"` no weights are fetched.
@@ -58,7 +58,12 @@ def load_backbone(name: str, **model_kwargs: Any) -> PreTrainedModel:
     if original:
         return _without_repacking(internvl.load_original(name, stored, hub, options))
     backbone, report = auto.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
+    # It names remote code, which a saved copy would not have.
+    vars(backbone.config).pop("auto_map", None)
+    missing = sorted(report["missing_keys"])
+    if missing == ["lm_head.weight"] and not needs_language_head:
+        torch.nn.init.zeros_(backbone.get_output_embeddings().weight)
+    elif missing:
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}; they would be random.")
     return _without_repacking(backbone)
 

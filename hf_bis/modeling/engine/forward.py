@@ -86,7 +86,7 @@ class Engine:
             cache.write("outputs", _tensor(new_slots[is_marker], outputs.device), outputs)
         assert cache is not None
         for branch, path in zip(pack.branches, paths, strict=True):
-            cache.remember(branch.ids, path)
+            cache.remember(branch.path, path)
         outputs = cache.read("outputs")
         return outputs[_tensor(step_slots, outputs.device)]
 
@@ -164,7 +164,7 @@ class Engine:
 
 def _trace(pack: Pack, cache: PrefixCache | None) -> tuple[np.ndarray, list[np.ndarray]]:
     """The slots of the pack's tokens, and for each branch those of all its tokens."""
-    stored = {each: cache.slots(each.ids[: each.shared]) for each in pack.branches if cache and each.cached}
+    stored = {each: cache.slots(each.path[: each.shared]) for each in pack.branches if cache and each.cached}
     new_slots = cache.reserve(pack.num_tokens, list(stored.values())) if cache else np.arange(pack.num_tokens)
     paths, start = [new_slots[:0]], 0
     for branch in pack.branches:

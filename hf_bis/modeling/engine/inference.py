@@ -14,7 +14,7 @@ from hf_bis.modeling.engine.packing import make_packs
 from hf_bis.modeling.engine.prefix_cache import PrefixCache
 from hf_bis.modeling.engine.runner import Runner, fill
 from hf_bis.modeling.engine.sessions import open_session
-from hf_bis.modeling.prompts import EncodedGroup, MarkerFormat, Prefix
+from hf_bis.modeling.prompts import EncodedGroup, Prefix, PromptFormat
 
 OnOverflow = Literal["error", "nan"]
 Encoded = tuple[Problem, EncodedGroup]
@@ -30,7 +30,7 @@ class _Pending:
 
 
 def encode_problem(
-    prompt: MarkerFormat, problem: Problem, on_overflow: OnOverflow, prefix: Prefix | None = None
+    prompt: PromptFormat, problem: Problem, on_overflow: OnOverflow, prefix: Prefix | None = None
 ) -> EncodedGroup:
     """Encode a problem's candidates, after `prefix` if its question and images are encoded already."""
     if not isinstance(problem, Problem):
@@ -48,7 +48,7 @@ def encode_problem(
     return group
 
 
-def encode_problems(prompt: MarkerFormat, problems: Iterable[Problem], on_overflow: OnOverflow) -> Iterator[Encoded]:
+def encode_problems(prompt: PromptFormat, problems: Iterable[Problem], on_overflow: OnOverflow) -> Iterator[Encoded]:
     """Each problem with its encoding, which a thread makes a few problems ahead."""
     return prefetched(
         lambda problem: (problem, encode_problem(prompt, problem, on_overflow)), problems, workers=1, ahead=_LOOK_AHEAD

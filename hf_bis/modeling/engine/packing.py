@@ -6,6 +6,7 @@ with the one before: the images, the question, and any opening words or steps. T
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -37,6 +38,13 @@ class Branch:
     markers: np.ndarray
     shared: int = 0
     cached: bool = False
+
+    @cached_property
+    def path(self) -> np.ndarray:
+        """`ids`, with each marker set apart. Where it is ordinary text, a token that no step ends in has no score."""
+        path = 2 * self.ids
+        path[self.markers] += 1
+        return path
 
     @property
     def new_tokens(self) -> int:
@@ -92,7 +100,7 @@ def make_packs(
         token_budget: The most tokens in a pack, unless one rollout alone needs more.
         carry: Let a question run on into the next pack, which inference can do. Otherwise a question that does not
             fit starts a new pack, and one larger than the budget repeats its prefix.
-        cached_tokens: How many leading tokens of a rollout a cache holds.
+        cached_tokens: How many leading tokens of a `Branch.path` a cache holds.
     """
     if family.sharing != "packed":
         for number, group in enumerate(groups):
@@ -144,8 +152,8 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 def _sharing(branches: list[Branch], cached_tokens: Callable[[np.ndarray], int] | None) -> list[Branch]:
     tree: list[Branch] = []
     # Any lexicographic order puts the rollouts with the longest common start side by side.
-    for branch in sorted(branches, key=lambda each: each.ids.tobytes()):
-        before = common_length(tree[-1].ids, branch.ids) if tree else 0
-        cached = cached_tokens(branch.ids) if cached_tokens else 0
+    for branch in sorted(branches, key=lambda each: each.path.tobytes()):
+        before = common_length(tree[-1].path, branch.path) if tree else 0
+        cached = cached_tokens(branch.path) if cached_tokens else 0
         tree.append(replace(branch, shared=max(before, cached), cached=cached > before))
     return tree

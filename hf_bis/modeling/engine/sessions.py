@@ -72,7 +72,7 @@ class CopyingSession:
     def __init__(self, runner: Runner, max_memory: int) -> None:
         self.runner, self.max_memory = runner, max_memory
         self._prefix: Cache | None = None
-        # From a rollout's token ids to its cache and its outputs, oldest first.
+        # From a rollout's path to its cache and its outputs, oldest first.
         self._kept: dict[bytes, tuple[Cache, np.ndarray]] = {}
 
     @property
@@ -82,7 +82,7 @@ class CopyingSession:
 
     def outputs(self, group: EncodedGroup) -> list[np.ndarray]:
         outputs, branches = self.runner.unscored(group), branches_of(0, group)
-        distinct = {branch.ids.tobytes(): replace(branch, shared=len(group.prefix.ids)) for branch in branches}
+        distinct = {branch.path.tobytes(): replace(branch, shared=len(group.prefix.ids)) for branch in branches}
         try:
             if distinct and self._prefix is None:
                 self._prefix = self._run_prefix(group.prefix)
@@ -91,7 +91,7 @@ class CopyingSession:
             if self.nbytes > self.max_memory:
                 self._prefix = None
         for branch in branches:
-            fill(outputs[branch.rollout], found[branch.ids.tobytes()])
+            fill(outputs[branch.rollout], found[branch.path.tobytes()])
         return outputs
 
     def _run_prefix(self, prefix: Prefix) -> Cache:
@@ -104,11 +104,11 @@ class CopyingSession:
             cache: Any = copy.deepcopy(self._prefix)
             cache.reorder_cache(torch.zeros(len(pack.branches), dtype=torch.long))
             for branch, values in zip(pack.branches, pack.split(self.runner(pack, cache)), strict=True):
-                yield branch.ids.tobytes(), values
+                yield branch.path.tobytes(), values
 
     def _one_by_one(self, branches: Iterable[Branch]) -> Iterable[tuple[bytes, np.ndarray]]:
         for branch in sorted(branches, key=lambda each: len(each.ids)):
-            key = branch.ids.tobytes()
+            key = branch.path.tobytes()
             if longer := next((kept for kept in self._kept if kept.startswith(key)), None):
                 self._kept[longer] = self._kept.pop(longer)
                 yield key, self._kept[longer][1][: len(branch.markers)]

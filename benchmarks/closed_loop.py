@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.digit_reader import SOURCES, teach
 from benchmarks.timing import timed
-from hf_bis import PRMTrainer, PRMTrainingArguments, ProcessRewardModel, annotate, evaluate, rerank, select
+from hf_bis import PRMTrainer, PRMTrainingArguments, Problem, ProcessRewardModel, annotate, evaluate, rerank, select
 from hf_bis.evaluation.intervals import mean_estimate
 from hf_bis.io.text_table import format_table
 from hf_bis.study.solver import Solver
@@ -32,6 +32,22 @@ WAYS = {
 }
 
 
+def trained(rows: Any, seed: int, backbone: Path, head: Any = None, **options: Any) -> tuple[ProcessRewardModel, float]:
+    """A model, and the seconds that training it took."""
+    model = ProcessRewardModel.from_backbone(backbone, head=head)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = PRMTrainingArguments(
+            folder, seed=seed, save_strategy="no", logging_strategy="no", **TRAINING, **options
+        )
+        return model, timed(PRMTrainer(model, arguments, rows).train)[0]
+
+
+def scored_problems(model: ProcessRewardModel) -> list[Problem]:
+    """The test problems, with true labels and the model's scores."""
+    problems = make_problems(SOURCES, 200, 16, misread=0.4, seed=0)
+    return [replace(each, step_scores=own) for each, own in zip(problems, model.score_many(problems), strict=True)]
+
+
 def run(way: str, seed: int, backbone: Path) -> dict[str, float]:
     """One way's figures. A random subset is charged its share of `full`, since only it need be annotated."""
     solver = Solver(SOURCES, QUESTIONS, seed)
@@ -39,14 +55,9 @@ def run(way: str, seed: int, backbone: Path) -> dict[str, float]:
         annotation = annotate(solver.problems, solver, Path(folder, "annotation"), seed=seed, **WAYS[way])
         rows = annotation.dataset
         rows = select(rows, FRACTION, strategy="random", seed=seed).dataset if way == "random" else rows
-        model = ProcessRewardModel.from_backbone(backbone)
-        arguments = PRMTrainingArguments(
-            f"{folder}/model", seed=seed, save_strategy="no", logging_strategy="no", **TRAINING
-        )
-        seconds, _ = timed(PRMTrainer(model, arguments, rows).train)
-    problems = make_problems(SOURCES, 200, 16, misread=0.4, seed=0)
-    reranking = rerank(model, problems)
-    scored = [replace(each, step_scores=own.step_scores) for each, own in zip(problems, reranking.choices, strict=True)]
+        model, seconds = trained(rows, seed, backbone)
+    scored = scored_problems(model)
+    reranking = rerank(None, scored)
     evaluation = evaluate(None, scored, tune_on=0.3)
     return {
         "F1": evaluation.overall_f1,

@@ -14,10 +14,10 @@ from hf_bis.modeling.engine.sessions import PackedSession
 BACKBONE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def smolvlm(tiles: int, dtype: str = "float32") -> ProcessRewardModel:
+def smolvlm(tiles: int, dtype: str = "float32", preset: str | None = None) -> ProcessRewardModel:
     """SmolVLM-256M with four tiles and a thumbnail, or with the thumbnail alone."""
     options = {"size": {"longest_edge": 1024}} if tiles == 5 else {"do_image_splitting": False}
-    return ProcessRewardModel.from_backbone(BACKBONE, processor_kwargs=options, dtype=dtype)
+    return ProcessRewardModel.from_backbone(BACKBONE, processor_kwargs=options, dtype=dtype, preset=preset)
 
 
 def with_tiles(problems: list[Problem], tiles: int) -> list[Problem]:

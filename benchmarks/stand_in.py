@@ -5,6 +5,7 @@ Its model counts to three, a step for each number, and slips at each with some c
 
 import json
 import random
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,9 @@ FLAGS = {"continue_final_message": True, "add_generation_prompt": False}
 def continuation(steps: list[str], seed: int, slip: float = 0.25) -> str:
     """What follows some steps. The answer is 3 unless one slipped."""
     rng, written = random.Random(seed), list(steps)
+    if steps and re.fullmatch(r"(Slip|Count)( \w+){0,2}", steps[-1]):
+        rest = ["up", "to", f"{len(steps)}."][steps[-1].count(" ") :]
+        return f" {' '.join(rest)}{continuation([*steps[:-1], f'{steps[-1]} so.'], seed, slip)}"
     while len(written) < 3:
         written.append(
             f"{'Slip' if rng.random() < slip else 'Count'} {rng.choice(['up', 'on', 'along'])} to {len(written) + 1}."

@@ -119,6 +119,7 @@ def as_dataset(rows):
 
     text = Value("string")
     features = {"id": text, "source": text, "question": text, "images": List(Image(decode=False))}
+    features |= {"mc_samples": List(Value("int32"))} if "mc_samples" in rows[0] else {}
     return Dataset.from_list(rows, Features(features | {"steps": List(text), "mc_scores": List(Value("float64"))}))
 
 

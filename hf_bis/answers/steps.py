@@ -64,6 +64,13 @@ def split_into(text: Candidate, count: int | None) -> list[str]:
     return next((each for each in ways if len(each) == count), steps)
 
 
+def ends_within_a_step(text: str) -> bool:
+    """Whether a solution so far stops inside a formula or a code block, or at a tag or a rule that is no step."""
+    last = _BLANK_LINE.split(text.strip())[-1]
+    is_open = any(match[0] != r"\(" for match in _BLOCK_START.finditer(_masked(text, "x")))
+    return is_open or bool(_RULE.fullmatch(last) or _BARE_OPENING.fullmatch(last))
+
+
 def text_of(solution: Candidate) -> str:
     """A solution as one text."""
     return solution if isinstance(solution, str) else BLANK_LINE.join(split_steps(solution))
@@ -94,7 +101,7 @@ def _split(text: str) -> list[str]:
     return list(islice(_with_markers_attached(text, cuts), MAX_STEPS + 1))
 
 
-def _masked(text: str) -> str:
+def _masked(text: str, strike: str = "$") -> str:
     """The text with each formula and code block struck out. One that is never closed is ordinary text."""
     parts, done, position = [], 0, 0
     unclosed: set[str] = set()
@@ -109,7 +116,7 @@ def _masked(text: str) -> str:
         while again > 0 and text[again - 1] == "\\":
             again = text.find(opening, again + 1)
         if (end := text.find(closing, position, again if again > 0 else None)) >= 0:
-            parts += [text[done : start.start()], "$" * (end + len(closing) - start.start())]
+            parts += [text[done : start.start()], strike * (end + len(closing) - start.start())]
             done = position = end + len(closing)
         elif again < 0:
             unclosed.add(opening)

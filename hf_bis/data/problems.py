@@ -121,10 +121,7 @@ class Problem:
         }.items():
             if values is not None and len(values) != len(self.candidates):
                 raise ValueError(f"{len(self.candidates)} candidates but {len(values)} {name}.")
-        try:
-            msgspec.json.encode([self.question, self.steps])
-        except UnicodeEncodeError:
-            raise ValueError("the text holds half of a surrogate pair, which is not Unicode.") from None
+        check_unicode(self.question, self.steps)
         numbers = self.step_labels and [list(map(signed, each)) for each in self.step_labels]
         return replace(self, correct=self.correct and list(map(bool, self.correct)), step_labels=numbers)
 
@@ -141,6 +138,14 @@ class Problem:
             yield
         except InputError as error:
             raise type(error)(f"{self.name}: {error}") from error
+
+
+def check_unicode(*texts: Any) -> None:
+    """Raise for text, in any nesting of lists, that no tokenizer takes."""
+    try:
+        msgspec.json.encode(texts)
+    except UnicodeEncodeError:
+        raise InputError("the text holds half of a surrogate pair, which is not Unicode.") from None
 
 
 def signed(label: Any) -> Any:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
+import msgspec
 import xxhash
 
 from hf_bis.answers.marked import marked_answer
@@ -24,6 +25,8 @@ from hf_bis.images.pictures import data_uri, read_image_bytes
 Result = TypeVar("Result")
 
 _TOO_LONG = re.compile(r"context|max_(?:completion_)?tokens", re.IGNORECASE)
+# Tokens enough to get past a blank line.
+_GLANCE = 3
 _CROWDED = "Context size has been exceeded"
 
 
@@ -101,21 +104,37 @@ class Connection:
         return completions
 
     async def _one_step(self, at: int, prompt: Prompt, user: Any, beginning: str) -> Completion:
-        reply = await self._ask(at, user, beginning and beginning + BLANK_LINE, seed=prompt.seed, stop=[BLANK_LINE])
-        (step,) = self._completions(at, reply, beginning)[:1]
-        if step.text.strip():
-            return (
-                replace(step, finish="step") if step.finish == "end" and _was_stopped(reply.choices[0], step) else step
-            )
-        # A template that trims the turn makes the model begin with the blank line, at which it is stopped.
-        (rest,) = self._completions(at, await self._ask(at, user, beginning, seed=prompt.seed), beginning)[:1]
-        text, tokens = first_step(rest.text), step.tokens + rest.tokens
-        return Completion(text, tokens, "step") if text else replace(rest, tokens=tokens)
+        tokens, head = 0, ""
+
+        async def ask(begun: str, **more: Any) -> tuple[Completion, Choice]:
+            nonlocal tokens
+            reply = await self._ask(at, user, begun, seed=prompt.seed, **more)
+            (found,) = self._completions(at, reply, begun)[:1]
+            tokens += found.tokens
+            return found, reply.choices[0]
+
+        step, choice = await ask(beginning and beginning + BLANK_LINE, stop=[BLANK_LINE])
+        if not step.text.strip():
+            # A template that trims the turn makes the model begin with the blank line, at which it is stopped.
+            start, _ = await ask(beginning, **{"max_tokens": _GLANCE} if beginning else {})
+            if (text := first_step(start.text)) or start.finish == "end" or not (beginning and start.text.strip()):
+                return Completion(text or start.text, tokens, "step" if text else start.finish)
+            step, choice = await ask(beginning + (head := start.text.rstrip()), stop=[BLANK_LINE])
+        text, is_stopped = head + step.text, _was_stopped(choice)
+        if step.finish == "length":
+            return Completion(text, tokens, "length")
+        # Where the server does not say, a marked answer may be the end, or only that of a part.
+        if is_stopped is None and marked_answer(text, ())[1]:
+            if self.dialects[at].obstacle or not self._sampling.continues_text:
+                return Completion(text, tokens)
+            more, _ = await ask(BLANK_LINE.join(filter(None, [beginning, text.strip()])), max_tokens=_GLANCE)
+            is_stopped = bool(more.text.strip())
+        return Completion(text, tokens, "end" if is_stopped is False else "step")
 
     async def _ask(self, at: int, user: Any, beginning: str, **more: Any) -> Reply:
         body = self.dialects[at].request(user, beginning, **more)
         try:
-            return await self.endpoints[at].chat(body | {"max_tokens": self._sampling.max_new_tokens})
+            return await self.endpoints[at].chat({"max_tokens": self._sampling.max_new_tokens} | body)
         except ServerError as error:
             if not (error.blames_the_request and _TOO_LONG.search(str(error))):
                 raise
@@ -164,6 +183,7 @@ def connected(addresses: Sequence[Address], sampling: Sampling, concurrency: int
         loop.close()
 
 
-def _was_stopped(choice: Choice, step: Completion) -> bool:
+def _was_stopped(choice: Choice) -> bool | None:
     """Servers give the same reason for a stop text and for the end, and only some say which it was."""
-    return BLANK_LINE in (choice.stop_reason, choice.matched_stop) or not marked_answer(step.text, ())[1]
+    said = [each for each in (choice.stop_reason, choice.matched_stop) if each is not msgspec.UNSET]
+    return BLANK_LINE in said if said else None

@@ -42,8 +42,8 @@ class Choice(msgspec.Struct):
     message: _Message
     index: int = 0
     finish_reason: str | None = None
-    stop_reason: str | int | None = None
-    matched_stop: str | int | None = None
+    stop_reason: str | int | msgspec.UnsetType | None = msgspec.UNSET
+    matched_stop: str | int | msgspec.UnsetType | None = msgspec.UNSET
 
     @property
     def text(self) -> str:

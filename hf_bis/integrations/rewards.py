@@ -1,5 +1,7 @@
 """`prm_reward`."""
 
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +25,7 @@ def prm_reward(
     rule: Rule = "min",
     question_column: str | None = None,
     separator: Separator = None,
-    keep_reasoning: bool = False,
+    keep_reasoning: bool = True,
 ) -> "Reward":
     """A reward function for trl's `GRPOTrainer`, called as `reward(prompts=, completions=, **columns)`.
 
@@ -34,7 +36,7 @@ def prm_reward(
         rule: How a completion's step scores combine. Under `mean`, easy steps that say nothing raise the reward.
         question_column: The dataset's column with the bare question, if the prompt adds instructions to it.
         separator: As for `split_steps`.
-        keep_reasoning: Score the steps inside a `<think>` block too.
+        keep_reasoning: Score the steps inside a `<think>` block too. Otherwise a policy can hide its mistakes there.
     """
     check_choice("rule", rule, tuple(RULES))
     split_steps("", separator)
@@ -69,11 +71,15 @@ class Reward:
         rewards: dict[int, float] = {}
         for (_, _, own), scores in zip(groups.values(), lenient_scores(self.scorer, problems), strict=True):
             rewards |= {at: finite_score(each, self.rule) for at, each in zip(own, scores, strict=True)}
+            if any(scores) and all(math.isnan(each[0]) for each in scores if each):
+                warnings.warn("A prompt leaves no room for a step in the reward model's max_length.", stacklevel=2)
         return [rewards[at] for at in range(len(prompts))]
 
     def _steps(self, text: str) -> list[str]:
         try:
-            return split_steps(text, self.separator, keep_reasoning=self.keep_reasoning)
+            return split_steps(
+                text.encode(errors="replace").decode(), self.separator, keep_reasoning=self.keep_reasoning
+            )
         except TooManySteps:
             return []
 

@@ -8,6 +8,8 @@ from itertools import cycle, islice
 from numbers import Integral, Real
 from typing import Literal, NamedTuple, get_args
 
+from hf_bis.answers.reasoning import reply_of
+from hf_bis.answers.steps import BLANK_LINE, ends_within_a_step
 from hf_bis.data.step_scores import discounted
 from hf_bis.errors import InputError, check_choice
 from hf_bis.ranking.rules import RULES, Rule, candidate_score, finite_score
@@ -125,16 +127,18 @@ def _before_doubt(attempt: Attempt) -> tuple[str, ...]:
     """Its steps before the first that is more likely wrong than right, or else before its weakest."""
     scores = attempt.step_scores
     weakest = min(range(len(scores)), key=scores.__getitem__, default=0)
-    return tuple(attempt.steps[: next((at for at, score in enumerate(scores) if not score >= 0.5), weakest)])
+    kept = attempt.steps[: next((at for at, score in enumerate(scores) if not score >= 0.5), weakest)]
+    # Those steps follow from any reasoning block before them.
+    reasoning = attempt.text.removesuffix(reply_of(attempt.text)).strip() if kept else ""
+    return (reasoning, *kept) if reasoning and not reasoning.startswith(kept[0]) else tuple(kept)
 
 
 def _beam(plan: Plan) -> Search:
     whole: list[Attempt] = []
-    best: list[Attempt] = []
     beams: list[tuple[str, ...]] = [()]
     for depth in range(1, _BEAM_STEPS + 1):
         grown: list[Attempt] = []
-        drawn, size = 0, len(beams) if best else plan.width
+        drawn, size = 0, len(beams) if depth > 1 else plan.width
         while size := min(size, plan.n - drawn):
             grown += yield _draws(beams, drawn, size, one_step=depth < _BEAM_STEPS)
             drawn, size = drawn + size, plan.width
@@ -147,19 +151,22 @@ def _beam(plan: Plan) -> Search:
         best = _distinct(sorted(grown, key=plan.merit, reverse=True))[: plan.width]
         # A beginning that is far behind would only take samples from the leader.
         close = [each for each in best if _promise(plan, each) >= _promise(plan, best[0]) / 2]
-        beams = [tuple(each.steps) for each in close if each.finish == "step"]
+        beams = [tuple(each.text.split(BLANK_LINE)) for each in close if each.finish == "step"]
         if not beams or plan.is_settled(whole):
             break
-    return whole or best
+    return whole
 
 
 def _promise(plan: Plan, attempt: Attempt) -> float:
     """The score of the step that was just added; 0 where that can lead to no answer."""
+    # Half a formula, or reasoning that is not scored, cannot be judged yet.
+    if attempt.finish == "step" and (not attempt.steps or ends_within_a_step(attempt.text)):
+        return 1.0
     return finite_score(plan.counted(attempt)[-1:], "last") if all(plan.merit(attempt)[:-1]) else 0.0
 
 
 def _distinct(attempts: Iterable[Attempt]) -> list[Attempt]:
-    return list({(each.finish, *each.steps): each for each in attempts}.values())
+    return list({(each.finish, each.text): each for each in attempts}.values())
 
 
 def _draws(beginnings: list[tuple[str, ...]], done: int, count: int, *, one_step: bool = False) -> list[Draw]:

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tqdm import tqdm
@@ -30,7 +30,7 @@ from hf_bis.search.comparison import Marker, Point, compare, comparison_table
 from hf_bis.search.methods import GOOD_ENOUGH, WIDTH, Method, Plan
 from hf_bis.search.reading import Reading
 from hf_bis.search.solutions import Attempt, Solution
-from hf_bis.search.solving import search, solving_policy
+from hf_bis.search.solving import search, solving_policy, warn_of_unscored
 from hf_bis.search.stored import PICTURES_FOLDER, Entry, Results, stored_results, write_solutions
 from hf_bis.serving.opening import as_scorer
 
@@ -168,6 +168,7 @@ class Run:
                 self._results = stored_results(folder)
             spent = sum(self._search(plan, policy, stack) for plan in dict.fromkeys(plans))
             solving = self._judged(spent)
+            warn_of_unscored(solving.solutions, stacklevel=4)
             if folder:
                 self._write(folder, solving)
         return solving
@@ -204,6 +205,9 @@ class Run:
             return 0
         if done := len(distinct) - len(todo):
             tqdm.write(f"Resuming: {done:,} of {len(distinct):,} problems are solved already.", sys.stderr)
+        if hasattr(self.scorer, "score_many") and (most := max(todo, key=lambda each: len(each.pictures))).pictures:
+            # Before anything is spent, a model that takes no images, or not so many, can say so.
+            list(self.scorer.score_many([replace(most.problem, candidates=[])]))
         refusals, spent = [], 0
         found = stack.enter_context(closing(search(todo, policy, self.scorer, plan, self._reading, self.seed)))
         for posed, solution in tqdm(found, f"{plan.method}, n={plan.n}", len(todo), unit="problem", delay=2):

@@ -124,7 +124,7 @@ class Searcher:
             except StopIteration as end:
                 self._running, self._room = self._running - 1, self._room + (running.incremental is not None)
                 running.incremental = None
-                if end.value:
+                if not running.refusal or any(each.finish == "end" for each in end.value):
                     yield running.posed, self._plan.solution(end.value, running.tokens)
                 else:
                     yield running.posed, RefusedPrompt(f"{running.posed.problem.name}: {running.refusal}")

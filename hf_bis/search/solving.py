@@ -1,5 +1,7 @@
 """`solve`."""
 
+import math
+import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,7 +67,18 @@ def solve(
     ((_, found),) = search(posed, solving_policy(policy), scorer, plan, Reading(separator, keep_reasoning), seed)
     if isinstance(found, RefusedPrompt):
         raise found
+    warn_of_unscored([found], stacklevel=3)
     return found
+
+
+def warn_of_unscored(solutions: Sequence[Solution], *, stacklevel: int) -> None:
+    """Where even the best solution has a step without a score, the choice was blind."""
+    if count := sum(any(map(math.isnan, each.step_scores)) for each in solutions):
+        warnings.warn(
+            f"In {count:,} of {len(solutions):,} problems, the chosen solution is past the reward model's length "
+            "limit, so scores did not decide. Raise its max_length (--max-length).",
+            stacklevel=stacklevel,
+        )
 
 
 def solving_policy(policy: Any) -> Any:

@@ -12,7 +12,7 @@ import msgspec
 
 from hf_bis.answers.steps import Candidate
 from hf_bis.data.messages import Messages
-from hf_bis.data.problems import Problem
+from hf_bis.data.problems import Problem, check_unicode
 from hf_bis.data.step_scores import as_scores
 from hf_bis.errors import InputError, check_choice
 from hf_bis.images.inputs import ImageInput, public_url
@@ -128,6 +128,9 @@ class RemoteRewardModel:
         check_choice("on_overflow", on_overflow, ("error", "nan"))
         model, scores = self._model or self._describe(), []
         with problem.named_errors():
+            if (count := len(problem.images)) > model.limits.images:
+                raise InputError(f"it has {count} images, and the server's --max-images is {model.limits.images}.")
+            check_unicode(problem.question, problem.steps)
             images = [data_uri(read_image_bytes(each)) for each in problem.images]
             body = {"query": problem.question, "images": images, "on_overflow": on_overflow, "return_documents": False}
             for start in range(0, len(problem.steps), model.limits.candidates):
@@ -162,7 +165,7 @@ class RemoteRewardModel:
             except httpx2.TransportError as error:
                 failure = f"does not answer: {str(error) or type(error).__name__}"
                 # A server that never answered more likely has another address than a restart.
-                if not body or isinstance(error, httpx2.ReadTimeout):
+                if not self._model or isinstance(error, httpx2.ReadTimeout):
                     deadline = 0.0
             deadline = time.monotonic() + self._patience if deadline is None else deadline
             if time.monotonic() + wait > deadline:

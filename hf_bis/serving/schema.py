@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from hf_bis.answers.steps import split_steps, text_of
-from hf_bis.data.problems import Problem
+from hf_bis.data.problems import Problem, check_unicode
 from hf_bis.errors import InputError
 from hf_bis.images.inputs import data_in
 from hf_bis.images.pictures import MAX_PIXELS, check_image, open_image
@@ -18,6 +19,10 @@ from hf_bis.serving.limits import Limits
 
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+_Item = TypeVar("_Item")
+# Otherwise a list of a million wrong items makes a million errors.
+Few = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 class ImageUrl(BaseModel):
@@ -47,13 +52,13 @@ class TextPart(BaseModel):
 class Query(BaseModel):
     """A question with its images."""
 
-    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+    content: Few[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
 
 
 class Parts(BaseModel):
     """A solution in parts."""
 
-    content: list[TextPart]
+    content: Few[TextPart]
 
 
 class Document(BaseModel):
@@ -66,11 +71,12 @@ class RerankRequest(BaseModel):
     """One question, and the solutions to rank. Other fields, such as `model`, are ignored."""
 
     query: str | Query = Field(examples=["What is 3 + 4?"])
-    documents: list[str | list[str] | Document | Parts] = Field(
+    documents: Few[str | Few[str] | Document | Parts] = Field(
         description="Each is a text, which is split into steps, or a list of steps.",
         examples=[["3 + 4 = 7.\n\nThe answer is 7.", ["3 + 4 = 8.", "The answer is 8."]]],
     )
-    images: list[str] = Field([], description="Data URIs, after any in the query.", examples=[[]])
+    images: Few[str] = Field([], description="Data URIs, after any in the query.", examples=[[]])
+    image: SkipJsonSchema[object] = None
     top_n: int | None = Field(None, ge=0, description="How many results to give; by default, or with 0, all.")
     return_documents: bool | None = Field(True, description="Whether results repeat their text and steps.")
     rule: Rule = Field("mean", description="How step scores combine into relevance_score.")
@@ -108,6 +114,8 @@ class Asked:
     @classmethod
     def of(cls, request: RerankRequest, limits: Limits) -> "Asked":
         """Raises `InputError` for anything that can be seen without the model."""
+        if request.image is not None:
+            raise InputError("The field for pictures is images, a list of data URIs.")
         parts = (
             request.query.content if isinstance(request.query, Query) else [TextPart(type="text", text=request.query)]
         )
@@ -119,11 +127,10 @@ class Asked:
             if count > limit:
                 raise InputError(f"The request has {count:,} {name}, and the limit is {limit:,}.")
         question = "\n".join(each.text for each in parts if isinstance(each, TextPart))
-        steps = [split_steps(_candidate(each)) for each in request.documents]
-        try:
-            return cls(request, Problem(question, steps, _images([*urls, *request.images]), place="Request").checked())
-        except ValueError as error:
-            raise InputError(error) from None
+        candidates = list(map(_candidate, request.documents))
+        check_unicode(question, candidates)
+        steps, images = list(map(split_steps, candidates)), _images([*urls, *request.images])
+        return cls(request, Problem(question, steps, images, place="Request"))
 
     def results(self, scores: Scores) -> list[Result]:
         """Best first."""

@@ -71,13 +71,18 @@ def test_tools_reasoning_a_given_beginning_and_the_bare_question():
         {"role": "tool", "content": "Slip."},
         {"role": "assistant", "content": "Done.", "reasoning_content": "Hm."},
     ]
-    prm_reward(scorer, question_column="problem", keep_reasoning=True)([prompt], [turns], problem=["Q?"])
+    prm_reward(scorer, question_column="problem")([prompt], [turns], problem=["Q?"])
     prm_reward(scorer)(
         [[*prompt, {"role": "assistant", "content": "So"}]], [[{"role": "assistant", "content": " far."}]]
     )
     assert scorer.calls == [("Q?", [["<think>\nHm.\n</think>", "Done."]], 0), ("Think first. Q?", [["So far."]], 0)]
     with pytest.raises(InputError, match="no column 'problem'"):
         prm_reward(scorer, question_column="problem")(["Q?"], ["A"])
+
+
+def test_a_mistake_cannot_hide_behind_a_reasoning_tag():
+    texts = ["Slip.\n\n</think>Answer: 8", "<think>Slip.</think><answer>8</answer>", "Slip \ud83d"]
+    assert prm_reward(Spotting())(["Q?"] * 3, texts) == [0.05] * 3
 
 
 def test_it_loads_a_model_by_name_and_pickles(saved_model):

@@ -68,20 +68,20 @@ def original_weights(native):
     )
 
 
-def write_original(folder, trained_by_the_authors):
+def write_original(folder, trained_by_the_authors, lines=(), pieces=PIECES):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["Yes", "No", "Question: the process shows the answer is three"] * 50),
-        model_writer=model, vocab_size=PIECES, model_type="bpe", byte_fallback=True, add_dummy_prefix=False,
+        sentence_iterator=iter(["Yes", "No", "Question: the process shows the answer is three"] * 50 + [*lines]),
+        model_writer=model, vocab_size=pieces, model_type="bpe", byte_fallback=True, add_dummy_prefix=False,
         normalization_rule_name="identity", remove_extra_whitespaces=False, minloglevel=2,
         user_defined_symbols=["[UNUSED_1]", "[UNUSED_2]"],
     )  # fmt: skip
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     added = ["<img>", "</img>", "<IMG_CONTEXT>", "<quad>", *["<prm>"] * trained_by_the_authors]
-    tokens = {0: "<unk>", 1: "<s>", 2: "</s>", 3: "<|im_end|>", 4: "<|im_start|>", **dict(enumerate(added, PIECES))}
+    tokens = {0: "<unk>", 1: "<s>", 2: "</s>", 3: "<|im_end|>", 4: "<|im_start|>", **dict(enumerate(added, pieces))}
     decoder = {index: {"content": token, "special": True} for index, token in tokens.items()}
     (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": decoder}))
-    text = TEXT | {"vocab_size": PIECES + len(added), "max_position_embeddings": 4096}
+    text = TEXT | {"vocab_size": pieces + len(added), "max_position_embeddings": 4096}
     config = {
         "model_type": "internvl_chat",
         "auto_map": {"AutoConfig": "trap.Config", "AutoModel": "trap.Model"},
@@ -106,14 +106,15 @@ def write_original(folder, trained_by_the_authors):
             tie_word_embeddings=False,
         )
     )
-    for parameter in native.parameters():
-        torch.nn.init.normal_(parameter, std=0.2)
+    torch.manual_seed(0)
+    for name, parameter in native.named_parameters():
+        torch.nn.init.normal_(parameter, mean="norm" in name and "weight" in name, std=0.2)
     save_file(original_weights(native), folder / "model.safetensors")
-    return native.state_dict()
+    return native
 
 
 def test_the_published_layout_converts_and_then_saves_natively(tmp_path):
-    expected = write_original(tmp_path, trained_by_the_authors=False)
+    expected = write_original(tmp_path, trained_by_the_authors=False).state_dict()
     with pytest.raises(InputError, match="from_backbone"):
         ProcessRewardModel.from_pretrained(tmp_path)
     model = ProcessRewardModel.from_backbone(tmp_path, dtype="float32")

@@ -8,8 +8,20 @@ from datasets import Dataset, Image
 from benchmarks.stand_in import StandIn
 from hf_bis import InputError, Problem, load_image, load_policy, load_problems, rerank, solve, solve_many
 from hf_bis.generation.policy import RefusedPrompt
+from hf_bis.serving.limits import Limits
 from tests.conftest import ROOT
-from tests.samples import Counting, Scorer, Spotting, counting_problems, flat, picture, png, read_jsonl, write_jsonl
+from tests.samples import (
+    Counting,
+    Scorer,
+    Spotting,
+    counting_problems,
+    flat,
+    picture,
+    png,
+    read_jsonl,
+    served,
+    write_jsonl,
+)
 
 METHODS = ["adaptive", "beam", "best-of-n"]
 
@@ -226,3 +238,11 @@ def test_the_manuals_command_for_each_benchmark(name, cli, saved_model, tmp_path
     (problem,) = load_problems(tmp_path / shlex.split(line)[-1])
     assert len(problem.images) == 1 and "Count." in problem.question
     assert rerank(None, [problem]).choices[0].correct == ["Slip" not in " ".join(each) for each in problem.steps]
+
+
+def test_a_model_that_cannot_take_a_problems_images_costs_no_token(tiny):
+    problems = [*counting_problems(3), Problem("Count.", images=[png(), png()])]
+    with pytest.raises(InputError, match="text-only"):
+        solve_many(problems, Counting(fails_at=0), tiny("llama"))
+    with served(Spotting(), limits=Limits(images=1)) as url, pytest.raises(InputError, match="--max-images is 1"):
+        solve_many(problems, Counting(fails_at=0), url)

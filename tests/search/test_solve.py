@@ -5,7 +5,7 @@ import random
 import pytest
 
 from benchmarks.stand_in import StandIn
-from hf_bis import Completion, InputError, load_policy, solve
+from hf_bis import Completion, InputError, load_policy, solve, split_steps
 from hf_bis.generation.policy import RefusedPrompt
 from hf_bis.modeling.engine.forward import Engine
 from tests.samples import Counting, Scorer, Spotting, flat, picture
@@ -138,7 +138,7 @@ def test_choices_reach_the_policy_and_the_reward_model():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_refused_continuation_leaves_what_was_written_and_a_refused_question_raises(method):
+def test_a_refused_continuation_leaves_what_is_finished_and_without_that_a_refusal_raises(method):
     class Short(Counting):
         def complete(self, prompts):
             for prompt in prompts:
@@ -147,8 +147,9 @@ def test_a_refused_continuation_leaves_what_was_written_and_a_refused_question_r
                 yield from super().complete([prompt])
 
     (policy := Short(slip=0.6)).room = 1
-    assert solve("Count.", policy, Spotting(), method=method).steps
-    policy.room = 0
+    if method != "beam":
+        assert solve("Count.", policy, Spotting(), method=method).finished
+        policy.room = 0
     with pytest.raises(InputError, match="Too long"):
         solve("Count.", policy, Spotting(), method=method)
 
@@ -179,9 +180,10 @@ def test_a_solution_past_the_models_length_ranks_last(tiny, method):
 def test_through_a_server_with_the_papers_sampling_unless_the_user_chose(method, behaviour):
     with StandIn(**behaviour) as server:
         policy = load_policy(server.url, top_k=5)
-        before, fingerprint = server.tokens, policy.fingerprint
+        before, fingerprint, bodies = server.tokens, policy.fingerprint, []
+        server.behaviour.fault = lambda _, body: bodies.append(body)
         solution = solve("Count.", policy, Spotting(), method=method)
-        sent = [server.last[name] for name in ("temperature", "top_p", "top_k", "max_tokens")]
+    sent = [bodies[0][name] for name in ("temperature", "top_p", "top_k", "max_tokens")]
     assert (solution.answer, len(solution.steps), sent) == ("3", 4, [0.7, 0.9, 5, 2048])
     assert solution.generated_tokens >= server.tokens - before
     assert (policy.fingerprint, policy.max_new_tokens) == (fingerprint, 4096)
@@ -214,3 +216,59 @@ def test_a_local_policy_computes_its_question_once_for_all_rounds(backbone_folde
 def test_wrong_options_are_refused_before_anything_is_spent(options, words):
     with pytest.raises(InputError, match=words):
         solve("Q?", Counting(fails_at=0), Spotting(), **options)
+
+
+class Reciting:
+    """Goes on with one text from wherever it is asked to."""
+
+    def __init__(self, text):
+        self.paragraphs, self.prompts = text.split("\n\n"), []
+
+    def complete(self, prompts):
+        for prompt in prompts:
+            self.prompts.append(prompt)
+            rest = self.paragraphs[len("\n\n".join(prompt.steps).split("\n\n")) if prompt.steps else 0 :]
+            is_step = prompt.one_step and len(rest) > 1
+            yield [Completion(rest[0] if is_step else "\n\n".join(rest), 1, "step" if is_step else "end")] * prompt.n
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<think>\nLet me see.\n\nWait maybe 8.\n\nWait no.\n</think>\n\nAdd them.\n\nAnswer: 7",
+        "We have\n\n\\[\n\nWait=7\n\n\\]\n\n---\n\nAnswer: 7",
+        "First:\n- one\n- two\n\nSo\nAnswer: 7",
+        "One line.\nAnother.\nAnswer: 7",
+    ],
+)
+def test_a_beam_has_the_steps_of_the_whole_text_and_retries_no_part_that_is_none(text):
+    solution = solve("Q?", policy := Reciting(text), ByWord(Wait=0.01, **{"Wait=7": 0.01}), method="beam")
+    assert (solution.steps, solution.answer) == (split_steps(text), "7")
+    assert len(policy.prompts) == len(policy.paragraphs)
+
+
+def test_adaptive_goes_on_from_the_reasoning_that_led_to_its_steps():
+    solution = solve("Q?", policy := Reciting("<think>Hm.</think>\n\nLook.\n\nSlip.\n\nAnswer: 7"), Spotting(), n=2)
+    assert policy.prompts[1].steps == ["<think>Hm.</think>", "Look."]
+    assert solution.candidates[1].steps == solution.candidates[0].steps == ["Look.", "Slip.", "Answer: 7"]
+
+
+@pytest.mark.parametrize("trims", [False, True])
+def test_a_beam_on_a_server_passes_a_parts_answer_and_pays_for_each_step_once(trims, monkeypatch):
+    steps = [
+        "Part one gives \\boxed{3}.",
+        *[f"Then we add part number {n} to that." for n in range(20)],
+        "Answer: \\boxed{7}",
+    ]
+    whole = "\n\n".join(steps)
+    with StandIn(trims=trims) as server:
+        policy = load_policy(server.url)
+        monkeypatch.setattr("benchmarks.stand_in.continuation", lambda given, _: whole[len("\n\n".join(given)) :])
+        solution = solve("Q?", policy, ByWord(), method="beam")
+    assert (solution.steps, solution.answer) == (steps, "7")
+    assert solution.generated_tokens < 1.6 * len(whole.split())
+
+
+def test_a_question_that_fills_the_models_length_is_named(tiny):
+    with pytest.warns(UserWarning, match="max_length"):
+        solve("q" * 300, Counting(), tiny("llama", max_length=200), n=2)

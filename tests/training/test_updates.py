@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from hf_bis import PRMTrainer, PRMTrainingArguments, ProcessRewardModel
 from tests.samples import as_dataset
-from tests.training.updates import DATASETS, SGD, assert_same_weights, in_tower, plain_update
+from tests.training.updates import DATASETS, SGD, assert_same_weights, in_tower, plain_update, with_counts
 
 FAMILIES = ["qwen2_5_vl", "internvl"]
 ROWS = DATASETS["mixed"]
@@ -81,7 +81,17 @@ def test_two_processes(tiny, backbone_folder, mode, tmp_path):
             assert recorded == pytest.approx(alone["eval_loss"], abs=1e-5)
     for unbroken in tmp_path.glob("unbroken-*"):
         resumed = tmp_path / unbroken.name.replace("unbroken", "resumed")
-        torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (unbroken, resumed)))
+        files = [path.name for path in unbroken.glob("*.safetensors")]
+        assert len(files) == 1 + ("beta" in unbroken.name)
+        for name in files:
+            torch.testing.assert_close(*(load_file(each / name) for each in (unbroken, resumed)))
+    alone = trained(
+        tiny(FAMILIES[-1], head="beta-binomial"), tmp_path / "alone", with_counts(DATASETS["one-without-images"])
+    )
+    assert alone.head.own_weights()["weight"].any()
+    assert_same_weights(
+        ProcessRewardModel.from_pretrained(tmp_path / "counts"), dict(alone.backbone.named_parameters())
+    )
     for folder in tmp_path.glob("mixed-precision-*"):
         (weights,) = map(load_file, folder.glob("*.safetensors"))
         assert {each.dtype for name, each in weights.items() if "language" in name} == {torch.float32}

@@ -20,6 +20,11 @@ DATASETS = {
 }
 
 
+def with_counts(rows):
+    """The second step of each was never sampled."""
+    return [row | {"mc_samples": [16 * (at != 1) for at in range(len(row["steps"]))]} for row in rows]
+
+
 def plain_update(model, rows, frozen, target=lambda score: float(score > 0)):
     """The weights after one update on the mean loss over all steps."""
     inputs = [batch_inputs(model, [(row["question"], row["steps"], row["images"])]) for row in rows]
@@ -42,7 +47,7 @@ def assert_same_weights(model, expected):
         torch.testing.assert_close(
             parameter.detach(),
             expected[name],
-            atol=2e-6 + 1e-5 * float(expected[name].abs().max()),
+            atol=2e-6 + 1e-5 * float(expected[name].detach().abs().max()),
             rtol=0,
             msg=lambda text, name=name: f"{name}: {text}",
         )
@@ -84,14 +89,14 @@ def deepspeed_arguments(folder, **options):
         return PRMTrainingArguments(str(folder), deepspeed=config, **options | {"use_cpu": False})
 
 
-def make_trainer(mode, backbone, folder, rows, **options):
+def make_trainer(mode, backbone, folder, rows, head=None, **options):
     options = SGD | {"rollouts_per_update": 12, "per_device_train_batch_size": 4, "token_budget": 120} | options
     if mode == "deepspeed":
         args = deepspeed_arguments(folder, **options)
     else:
         own = {"fsdp": True} if mode == "fsdp" else {"activation_checkpointing": True}
         args = PRMTrainingArguments(str(folder), **own | options)
-    model = ProcessRewardModel.from_backbone(backbone, dtype="bfloat16" if args.bf16 else "float32")
+    model = ProcessRewardModel.from_backbone(backbone, head=head, dtype="bfloat16" if args.bf16 else "float32")
     trainer = PRMTrainer(model, args, as_dataset(rows), as_dataset(DATASETS["mixed"][:9]))
     if mode == "fsdp":
         shard_on_the_cpu(trainer)
@@ -139,6 +144,12 @@ def main(mode, output, *backbones):
             mode, backbone, Path(output, f"resumed-{name}"), rows, resume=str(unbroken / "checkpoint-2"), **longer
         )
         assert resumed.progress.rollouts == 4
+    for rank in [None, 2][: 1 + (mode != "deepspeed")]:
+        own, name = longer | {"head": "beta-binomial", "lora_rank": rank}, f"beta-binomial-{rank}"
+        run(mode, backbone, Path(output, f"unbroken-{name}"), with_counts(rows), **own)
+        resume = str(Path(output, f"unbroken-{name}", "checkpoint-2"))
+        run(mode, backbone, Path(output, f"resumed-{name}"), with_counts(rows), resume=resume, **own)
+    run(mode, backbone, Path(output, "counts"), with_counts(DATASETS["one-without-images"]), head="beta-binomial")
     if mode == "deepspeed":
         check_soft_labels_stay_float32(backbone, Path(output, "soft"), rows)
     else:

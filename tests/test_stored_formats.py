@@ -109,3 +109,12 @@ def test_a_search_is_read_and_its_results_are_reused(tmp_path):
     again = solve_many(problems, Counting(fails_at=0), Spotting(), run, n=4)
     assert [[each.steps for each in own.candidates] for own in again.solutions] == [each.steps for each in stored]
     assert "beam" in repr(again)
+
+
+def test_an_adapter_with_a_head_and_a_format_of_its_own(monkeypatch):
+    monkeypatch.chdir(STORED.parent)
+    model = ProcessRewardModel.from_pretrained("v2/beta-binomial", dtype="float32")
+    (scores,) = model.score("Q?", [["One.", "Two."]])
+    assert [*scores, *scores.uncertainties] == pytest.approx(
+        json.loads(Path("v2/beta-binomial/scores.json").read_bytes()), abs=1e-5
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GotOcr2ImageProcessorPil, PreTrainedConfig, PreTrainedModel
 
 from hf_bis.errors import InputError, check_choice
 from hf_bis.io.atomic import StrPath
@@ -65,7 +65,7 @@ class Opener:
     def _saved(self, settings: PRMSettings, hub: dict[str, Any]) -> Parts:
         head = self._head_after(settings.head)
         backbone = load_weights(self.name, settings, **self.model_kwargs)
-        processor = load_processor(self.name, backbone.config, **(hub | self.processor_kwargs))
+        processor = self._processor(backbone.config, settings.prompt_format, hub)
         if backbone.dtype != torch.float32:
             settings.dtype = None
         if head != settings.head:
@@ -83,7 +83,7 @@ class Opener:
                 raise InputError(f"{name} lacks the weight {missing[0]}, so it is no {preset.prompt_format} model.")
             weights = {} if missing else {own: found[theirs] for own, theirs in preset.head_weights.items()}
         backbone = load_backbone(name, needs_language_head=HEADS[head].reads_rows, **self.model_kwargs)
-        processor = load_processor(name, backbone.config, **(hub | self.processor_kwargs))
+        processor = self._processor(backbone.config, preset.prompt_format, hub)
         if is_trained and preset.marker and preset.marker not in tokenizer_of(processor).get_vocab():
             raise InputError(f"{name} lacks the token {preset.marker}, so it is no {preset.prompt_format} model.")
         settings = new_settings(backbone, processor, replace(preset, head=head))
@@ -92,6 +92,13 @@ class Opener:
         if not Path(name).is_dir():
             settings.training = {"base_model": name}
         return Parts(backbone, processor, settings, weights)
+
+    def _processor(self, config: PreTrainedConfig, prompt_format: str, hub: dict[str, Any]) -> Processor:
+        processor = load_processor(self.name, config, **(hub | self.processor_kwargs))
+        if config.model_type == "internvl" and prompt_format != "marker":
+            # These models' own code resizes with Pillow. torchvision rounds a few pixels otherwise.
+            processor.image_processor = GotOcr2ImageProcessorPil.from_dict(processor.image_processor.to_dict())
+        return processor
 
     def _head_after(self, trained: HeadName) -> HeadName:
         """A trained model can change its head only for one that goes on from the same rows."""

@@ -140,7 +140,7 @@ def rlhflow(folder):
 
 def math_shepherd(folder):
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(line for text in _TEXTS for line in text.split("\n")), model_writer=(proto := io.BytesIO()),
+        sentence_iterator=iter("\n".join(_TEXTS).split("\n")), model_writer=(proto := io.BytesIO()),
         vocab_size=380, model_type="bpe", byte_fallback=True, normalization_rule_name="identity",
         remove_extra_whitespaces=False, minloglevel=2, hard_vocab_limit=False, character_coverage=1,
     )  # fmt: skip

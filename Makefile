@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test lint demo gpu-check
+.PHONY: install test lint docs demo gpu-check
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --quiet
 
 demo: install
 	$(BIN)/hf-bis demo --output demo-output

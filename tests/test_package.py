@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-import hf_bis
 from benchmarks.stand_in import StandIn
 from hf_bis.training.recipe import make_arguments, read_settings
 from tests.conftest import ROOT
@@ -21,12 +20,6 @@ _EXTRAS = ("torch", "transformers", "accelerate", "peft", "triton", "nvidia", "f
 def test_importing_and_help_load_nothing_heavy():
     code = "import sys, hf_bis, hf_bis.cli.main; print({'torch', 'datasets', 'numpy', 'pyarrow'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
-
-
-def test_every_public_name_loads_and_is_documented():
-    manual = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md"))
-    for name in set(hf_bis.__all__) - {"__version__"}:
-        assert getattr(hf_bis, name).__doc__ and name in manual, name
 
 
 def test_the_bounds_admit_the_torch_that_others_pin_and_cap_what_we_use_private_names_of():

@@ -211,27 +211,26 @@ BENCHMARKS = {
         {"id": 1, "question": "Count.<img_1>", "solution": ["So 3."], "final_answer": ["$3$"], "context": None}
         | {"image_1": _PICTURE, "image_2": None, "unit": None},
     ),
-    "MM-K12/test.json": ("", {"id": "1", "question": "Count.", "correct_answer": "3", "image_path": "1.png"}),
+    "Cierra0506/MM-K12": (
+        "data/test-00000-of-00001.parquet",
+        {"id": "1", "question": "Count.", "answer": "3", "image": _PICTURE},
+    ),
 }
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_the_manuals_command_for_each_benchmark(name, cli, saved_model, tmp_path):
-    (file, row), lines = BENCHMARKS[name], (ROOT / "docs" / "solving.md").read_text(encoding="utf-8").splitlines()
+    (file, row), lines = BENCHMARKS[name], (ROOT / "docs" / "paper.md").read_text(encoding="utf-8").splitlines()
     (path := tmp_path / name / file).parent.mkdir(parents=True)
-    if file:
-        dataset = Dataset.from_list([row])
-        for column in [column for column, value in row.items() if value is _PICTURE]:
-            dataset = dataset.cast_column(column, Image())
-        dataset.to_parquet(path)
-        config = path.stem.partition("-")[0]
-        split = "train" if "Olympiad" in name else config
-        files = [{"split": split, "path": file}]
-        header = {"configs": [{"config_name": "default" if "Vista" in name else config, "data_files": files}]}
-        (tmp_path / name / "README.md").write_text(f"---\n{json.dumps(header)}\n---\n")
-    else:
-        path.write_text(json.dumps([row]))
-        path.with_name("1.png").write_bytes(png())
+    dataset = Dataset.from_list([row])
+    for column in [column for column, value in row.items() if value is _PICTURE]:
+        dataset = dataset.cast_column(column, Image())
+    dataset.to_parquet(path)
+    config = path.stem.partition("-")[0]
+    split = "train" if "Olympiad" in name else config
+    files = [{"split": split, "path": file}]
+    header = {"configs": [{"config_name": "default" if file.startswith("data/") else config, "data_files": files}]}
+    (tmp_path / name / "README.md").write_text(f"---\n{json.dumps(header)}\n---\n")
     (line,) = [each for each in lines if each.startswith(f"hf-bis solve MODEL {name} ")]
     with StandIn() as server:
         cli(*shlex.split(line.replace("MODEL", str(saved_model)).replace("URL", server.url))[1:])

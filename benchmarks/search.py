@@ -16,7 +16,7 @@ from benchmarks.timing import timed
 from hf_bis import Completion, Problem, Prompt, final_answer, is_correct, load_problems, solve, solve_many
 from hf_bis.evaluation.intervals import bootstrap_weights, percentile_estimate
 from hf_bis.io.text_table import format_table
-from hf_bis.search.methods import Plan
+from hf_bis.search.methods import SearchPlan
 from hf_bis.search.solutions import Attempt
 
 
@@ -28,7 +28,7 @@ def task(options: argparse.Namespace) -> None:
     print(solve_many(solver.problems, solver, options.model, options.output, method=METHODS))
 
 
-def replayed(plan: Plan, recorded: list[Attempt]) -> tuple[Attempt, int]:
+def replayed(plan: SearchPlan, recorded: list[Attempt]) -> tuple[Attempt, int]:
     """The solution that a search picks, and its cost in characters, if its samples are these in this order.
 
     A sample from a beginning is the next unused solution that has it. If none has, it is the next one, at full cost.
@@ -48,8 +48,12 @@ def replayed(plan: Plan, recorded: list[Attempt]) -> tuple[Attempt, int]:
 
 def replay(options: argparse.Namespace) -> None:
     """Recorded solutions with a real reward model's scores, in random orders."""
-    plans = {"Best-of-16": Plan("best-of-n"), "Best-of-4": Plan("best-of-n", 4), "one sample": Plan("best-of-n", 1)}
-    plans |= {f"adaptive, good_enough {bar}": Plan(good_enough=bar) for bar in (0.9, 0.99)}
+    plans = {
+        "Best-of-16": SearchPlan("best-of-n"),
+        "Best-of-4": SearchPlan("best-of-n", 4),
+        "one sample": SearchPlan("best-of-n", 1),
+    }
+    plans |= {f"adaptive, good_enough {bar}": SearchPlan(good_enough=bar) for bar in (0.9, 0.99)}
     rng, table = random.Random(0), []
     for problem in load_problems(options.data):
         rows = zip(problem.solutions, problem.steps, problem.step_scores, strict=True)

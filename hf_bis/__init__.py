@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from hf_bis.ranking.ranking import StepScorer as StepScorer
     from hf_bis.ranking.ranking import rank_scores as rank_scores
     from hf_bis.ranking.voting import vote as vote
-    from hf_bis.search.runs import solve_many as solve_many
+    from hf_bis.search.many import solve_many as solve_many
     from hf_bis.search.solutions import Solution as Solution
     from hf_bis.search.solving import solve as solve
     from hf_bis.selection.filtering import bis_filter as bis_filter
@@ -77,7 +77,7 @@ _MODULES = {
     "rank_scores": "ranking.ranking",
     "vote": "ranking.voting",
     "solve": "search.solving",
-    "solve_many": "search.runs",
+    "solve_many": "search.many",
     "Solution": "search.solutions",
     "prm_reward": "integrations.rewards",
     "RemoteRewardModel": "serving.client",

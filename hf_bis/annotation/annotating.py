@@ -13,11 +13,11 @@ from datasets import Dataset
 
 from hf_bis.annotation.cases import Case, Judge, annotatable, make_cases
 from hf_bis.annotation.drawing import Budget
-from hf_bis.annotation.methods import Scores
+from hf_bis.annotation.methods import AnnotatedRollout
 from hf_bis.annotation.results import Annotation, Cost, full_tokens
 from hf_bis.annotation.rollouts import Writing
 from hf_bis.annotation.rows import write_rows
-from hf_bis.annotation.run import Method, Run, Scheme
+from hf_bis.annotation.run import AnnotationRun, Method, Scheme
 from hf_bis.annotation.samples import Samples
 from hf_bis.answers.grading import Grader
 from hf_bis.answers.steps import Separator
@@ -91,7 +91,7 @@ def annotate(
         max_tokens: Stop before this call has generated more tokens.
         dry_run: Annotate a few problems, write no rows, and estimate what all would cost.
     """
-    reading = ReadOptions(config_name, split, revision, token, False, images, columns, on_invalid=on_invalid)
+    reading = ReadOptions(config_name, split, revision, token, images=images, columns=columns, on_invalid=on_invalid)
     reader = ProblemReader(reading, separator, keep_reasoning, for_policy=True)
     plan = None if fraction is None else Plan(fraction, alpha=alpha, ties=ties, per_source=per_source)
     scheme = make_scheme(method, continuations, Writing(rollouts, max_steps, separator, keep_reasoning), plan)
@@ -157,7 +157,7 @@ class Annotator:
             folder.alone(identity),
             closing(Samples(folder, judge, int(self.seed))) as samples,
         ):
-            run = Run(cases, scheme, samples, dispatcher, budget)
+            run = AnnotationRun(cases, scheme, samples, dispatcher, budget)
             annotated = run.annotate()
             refusals = [case.refusal for case in cases if case.refusal]
             if len(refusals) == len(cases):
@@ -202,7 +202,7 @@ class Annotator:
         plan = scheme.plan and replace(scheme.plan, per_source=False)
         return random.Random(self.seed).sample(self._cases, count), replace(scheme, plan=plan)
 
-    def _written(self, annotated: list[Scores], *, is_finished: bool) -> Dataset:
+    def _written(self, annotated: list[AnnotatedRollout], *, is_finished: bool) -> Dataset:
         """Only a finished call replaces the folder's rollouts."""
         if is_finished and not annotated:
             raise InputError("There is nothing to annotate: every solution is empty.")

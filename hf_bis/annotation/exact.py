@@ -44,7 +44,7 @@ def first_task(case: Case) -> Task:
 
 
 @dataclass(frozen=True)
-class Rules:
+class BisBounds:
     """`ties` has the tie-break of each of `rollouts`, or is None if input order decides."""
 
     rollouts: Sequence[Rollout]
@@ -75,7 +75,7 @@ class Rules:
 class Race:
     """The rollouts that are ranked together, of which `quota` are kept."""
 
-    def __init__(self, rules: Rules, positions: Sequence[int], quota: int) -> None:
+    def __init__(self, rules: BisBounds, positions: Sequence[int], quota: int) -> None:
         self._rules, self.quota, self._busy = rules, quota, 0
         self._open = [rules.rank(position)[0] for position in positions]
         heapq.heapify(self._open)
@@ -109,7 +109,7 @@ class Race:
         heapq.heappush(self._open, self._rules.rank(position)[0])
 
 
-def certain(rules: Rules, positions: Sequence[int], quota: int) -> list[int]:
+def certain(rules: BisBounds, positions: Sequence[int], quota: int) -> list[int]:
     """Those of a pool that are kept whatever further samples show. Once its race is over, they are `quota`."""
     return [rank[-1] for rank, is_final in heapq.nsmallest(quota, map(rules.rank, positions)) if is_final]
 

@@ -6,7 +6,7 @@ from hf_bis.annotation.cases import Case, Prefix, Rollout
 from hf_bis.annotation.drawing import Task
 
 
-class Scores(NamedTuple):
+class AnnotatedRollout(NamedTuple):
     """A rollout's `mc_scores` and `mc_samples`."""
 
     rollout: Rollout
@@ -24,11 +24,13 @@ def full_task(case: Case, limit: int) -> Task:
     yield [(prefix, limit) for rollout in case.rollouts for prefix in rollout.prefixes]
 
 
-def full_scores(rollout: Rollout, limit: int) -> Scores | None:
+def full_scores(rollout: Rollout, limit: int) -> AnnotatedRollout | None:
     """None unless all its samples are there."""
     if any(prefix.known(limit) < limit for prefix in rollout.prefixes):
         return None
-    return Scores(rollout, [each.successes(limit) / limit for each in rollout.prefixes], [limit] * len(rollout.steps))
+    return AnnotatedRollout(
+        rollout, [each.successes(limit) / limit for each in rollout.prefixes], [limit] * len(rollout.steps)
+    )
 
 
 def fast_task(case: Case, limit: int) -> Task:
@@ -36,15 +38,15 @@ def fast_task(case: Case, limit: int) -> Task:
     vouched = _vouched(case)
     while not case.refusal:
         walks = (_walk(rollout, vouched, limit) for rollout in case.rollouts)
-        if not (wants := [each for each in walks if not isinstance(each, Scores)]):
+        if not (wants := [each for each in walks if not isinstance(each, AnnotatedRollout)]):
             return
         yield wants
 
 
-def fast_scores(case: Case, limit: int) -> list[Scores]:
+def fast_scores(case: Case, limit: int) -> list[AnnotatedRollout]:
     """Those of the rollouts that are settled."""
     vouched = _vouched(case)
-    return [each for rollout in case.rollouts if isinstance(each := _walk(rollout, vouched, limit), Scores)]
+    return [each for rollout in case.rollouts if isinstance(each := _walk(rollout, vouched, limit), AnnotatedRollout)]
 
 
 def _vouched(case: Case) -> set[Prefix]:
@@ -52,7 +54,7 @@ def _vouched(case: Case) -> set[Prefix]:
     return {prefix for rollout in case.rollouts if rollout.is_right for prefix in rollout.prefixes}
 
 
-def _walk(rollout: Rollout, vouched: set[Prefix], limit: int) -> Scores | tuple[Prefix, int]:
+def _walk(rollout: Rollout, vouched: set[Prefix], limit: int) -> AnnotatedRollout | tuple[Prefix, int]:
     """Its scores, or the samples that it needs next. Further samples that happen to be stored change nothing."""
     scores, samples = [0.0] * len(rollout.steps), [0] * len(rollout.steps)
     for at, prefix in enumerate(rollout.prefixes):
@@ -68,4 +70,4 @@ def _walk(rollout: Rollout, vouched: set[Prefix], limit: int) -> Scores | tuple[
             scores[at] = prefix.successes(count) / count
         if not scores[at]:
             break
-    return Scores(rollout, scores, samples)
+    return AnnotatedRollout(rollout, scores, samples)

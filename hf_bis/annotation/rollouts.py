@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hf_bis.annotation.cases import Case, Rollout
 from hf_bis.annotation.samples import Samples
-from hf_bis.answers.steps import BLANK_LINE, Separator, split_steps, text_of
+from hf_bis.answers.steps import BLANK_LINE, Separator, TooManySteps, split_steps, text_of
 from hf_bis.generation.policy import Completion
 
 
@@ -30,7 +30,10 @@ class Writing:
         root, found = samples.root(case), []
         for number in range(self.count if root.known(self.count) == self.count else 0):
             solution, is_right = samples.solutions[root][number]
-            steps = split_steps(solution.text, self.separator, keep_reasoning=self.keep_reasoning)
+            try:
+                steps = split_steps(solution.text, self.separator, keep_reasoning=self.keep_reasoning)
+            except TooManySteps:
+                steps = []
             found.append((number, merged(steps, self.max_steps), is_right if solution.finish != "length" else None))
         return found
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from hf_bis.annotation.cases import Case
 from hf_bis.annotation.drawing import Budget, Drawer, Task
-from hf_bis.annotation.exact import Race, Rules, certain, first_task
-from hf_bis.annotation.methods import Scores, fast_scores, fast_task, full_scores, full_task
+from hf_bis.annotation.exact import BisBounds, Race, certain, first_task
+from hf_bis.annotation.methods import AnnotatedRollout, fast_scores, fast_task, full_scores, full_task
 from hf_bis.annotation.progress import Progress
 from hf_bis.annotation.rollouts import Writing
 from hf_bis.annotation.rows import profile
@@ -33,7 +33,7 @@ class Scheme:
     plan: Plan | None
 
 
-class Run:
+class AnnotationRun:
     """Annotates cases.
 
     Attributes:
@@ -46,7 +46,7 @@ class Run:
         self.cases, self.empty, self._scheme, self._samples = cases, 0, scheme, samples
         self._drawer, self._progress = Drawer(dispatcher, samples, budget), Progress(samples, scheme.limit)
 
-    def annotate(self) -> list[Scores]:
+    def annotate(self) -> list[AnnotatedRollout]:
         """The rows to write, in input order."""
         scheme, samples, limit = self._scheme, self._samples, self._scheme.limit
         if to_write := [case for case in self.cases if not case.problem.candidates]:
@@ -68,12 +68,12 @@ class Run:
         self._progress.judge_all()
         return annotated
 
-    def _scores(self, case: Case) -> Iterable[Scores]:
+    def _scores(self, case: Case) -> Iterable[AnnotatedRollout]:
         if self._scheme.method == "fast":
             return fast_scores(case, self._scheme.limit)
         return filter(None, (full_scores(each, self._scheme.limit) for each in case.rollouts))
 
-    def _kept(self, annotated: list[Scores]) -> list[Scores]:
+    def _kept(self, annotated: list[AnnotatedRollout]) -> list[AnnotatedRollout]:
         if not ((plan := self._scheme.plan) and annotated):
             return annotated
         if self._drawer.budget.is_spent:
@@ -82,14 +82,16 @@ class Run:
         kept, _ = plan.choose(rows, rows.terms(plan.alpha).bis, plan.pools(rows))
         return [annotated[at] for at in np.flatnonzero(kept)]
 
-    def _exact(self, plan: Plan) -> list[Scores]:
+    def _exact(self, plan: Plan) -> list[AnnotatedRollout]:
         limit = self._scheme.limit
         if self._drawer.budget.is_spent:
             return []
         self._each(self.cases, first_task)
         while rollouts := [each for case in self.cases if not case.refusal for each in case.rollouts]:
-            rows = profile(Scores(each, [1.0] * len(each.steps), []) for each in rollouts)
-            rules = Rules(rollouts, plan.tie_order(rows).tolist() if plan.ties == "hash" else None, limit, plan.alpha)
+            rows = profile(AnnotatedRollout(each, [1.0] * len(each.steps), []) for each in rollouts)
+            rules = BisBounds(
+                rollouts, plan.tie_order(rows).tolist() if plan.ties == "hash" else None, limit, plan.alpha
+            )
             pools = [(pool.tolist(), plan.quota(len(pool))) for pool in plan.pools(rows).values()]
             self._race([Race(rules, *pool) for pool in pools])
             # A problem that the policy refused changes the quotas.

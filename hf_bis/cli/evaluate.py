@@ -16,11 +16,12 @@ _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 @click.option(
     "--protocol",
     type=click.Choice(["standard", "authors"]),
-    help="authors: images pasted into a grid, and the threshold tuned on the test set.  [default: standard]",
+    default="standard",
+    help="authors: images pasted into a grid, and the threshold tuned on the test set.",
 )
 @click.option("--compare", metavar="SCORES", help="Another run's folder, for differences with paired intervals.")
 def evaluate(
-    threshold: float | None, tune_on: float | None, protocol: str | None, compare: str | None, **options: Any
+    threshold: float | None, tune_on: float | None, protocol: str, compare: str | None, **options: Any
 ) -> None:
     """Measure how well a model tells right steps from wrong ones.
 
@@ -29,7 +30,7 @@ def evaluate(
     """
     from hf_bis.judging.evaluating import Evaluator
 
-    job = make_job("eval", options, protocol or "standard")
+    job = make_job("eval", options, protocol)
     evaluator = Evaluator(job, threshold, tune_on, compare, options["report"], options["seed"])
     share_scoring(job)
     click.echo(evaluator.run())

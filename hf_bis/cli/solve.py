@@ -46,7 +46,8 @@ def solve(reward_model: str, problems: tuple[str, ...], output: Path, **options:
     """
     from hf_bis.data.problem_files import ProblemReader
     from hf_bis.data.sources.options import ReadOptions
-    from hf_bis.search.runs import Run, make_plans
+    from hf_bis.search.many import make_plans
+    from hf_bis.search.runs import SearchRun
     from hf_bis.serving.opening import as_scorer
 
     reading = ReadOptions(**given(options, *READING, "on_invalid"), purpose="evaluation")
@@ -54,6 +55,6 @@ def solve(reward_model: str, problems: tuple[str, ...], output: Path, **options:
     plans = make_plans(*(options[name] for name in ("method", "n", "rule", "good_enough", "width", "discount")))
     loading = loading_of(options)
     scorer = as_scorer(reward_model, **loading)
-    run = Run(list(problems), reader, scorer, plans, output, options["seed"], options["grader"], loading)
+    run = SearchRun(list(problems), reader, scorer, plans, output, options["seed"], options["grader"], loading)
     click.echo(run.solve(policy_of(options)))
     click.echo(f"The solutions are in {output}", err=True)

@@ -14,14 +14,14 @@ from hf_bis.cli.options import column_map, setting_flags
 def train(words: tuple[str, ...]) -> None:
     """Train a process reward model.
 
-    Each flag is also a key of the recipe file, with underscores. Flags beat the file.
+    Each flag is also a key of the recipe file, with underscores; the key of --column is columns. Flags beat the file.
 
     \b
     --backbone NAME            Hub id or folder of a backbone, a reward model or an adapter (required)
     --dataset INPUT            rollouts, in any form that `select` reads or writes (required; repeatable)
     --output-dir DIR           where checkpoints and the model go (required)
     --images, --column, --config, --split, --revision, --on-invalid    as for `select`
-    --fraction F               select this share first, with --strategy and --alpha
+    --fraction F               select this share first, with --strategy, --alpha and --selection-seed
     --validation-fraction F    evaluate on this share of the questions
     --eval-dataset INPUT       evaluate on a benchmark, with --eval-images and --eval-split
     --preset NAME              train in a published model's format, such as visualprm
@@ -32,6 +32,7 @@ def train(words: tuple[str, ...]) -> None:
     --token-budget N           tokens in a forward pass; by default it follows the GPU's memory
     --max-length N             tokens in a rollout; default 8192
     --processor-kwargs '{..}'  image settings; --model-kwargs goes to from_pretrained
+    --attention NAME           auto, varlen, portable or plain
     --dry-run                  print the run's size, memory and disk, and load no weights
     --resume-from-checkpoint true
     --push-to-hub --hub-model-id REPO

@@ -11,7 +11,7 @@ NO_UNCERTAINTIES = "A discount needs uncertainties, which only a model with the 
 class UncertainScores(list[float]):
     """A candidate's step scores. `uncertainties` has the standard deviation of each."""
 
-    def __init__(self, scores: Iterable[float], uncertainties: Iterable[float]) -> None:
+    def __init__(self, scores: Iterable[float], uncertainties: Iterable[float] = ()) -> None:
         super().__init__(scores)
         self.uncertainties = list(uncertainties)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from hf_bis.answers.steps import MAX_STEPS
-from hf_bis.errors import InputError
+from hf_bis.errors import InputError, check_choice
 from hf_bis.io.arrow import Column, list_lengths, list_offsets
 
 # A row's code is its reason's position here. A selection gives the last two.
@@ -61,6 +61,13 @@ def check_scores(steps: Column | None, scores: Column) -> CheckedScores:
     for row in np.flatnonzero(step_counts > MAX_STEPS).tolist():
         malformed[row] = f"{step_counts[row]:,} steps, past the limit of {MAX_STEPS:,}."
     return CheckedScores(lengths, values, reasons, malformed)
+
+
+def check_labels(labels: str, label_threshold: float) -> None:
+    """Raise unless these say how MC scores become labels."""
+    check_choice("labels", labels, ("hard", "soft"))
+    if not 0 <= label_threshold < 1:
+        raise InputError(f"label_threshold is {label_threshold}; it must be at least 0 and below 1.")
 
 
 def label_cut(threshold: float) -> float:

@@ -1,1 +1,1 @@
-"""Step metrics, thresholds, intervals and saved scores. Needs no torch."""
+"""Step metrics, thresholds, intervals and Best-of-N. Needs no torch."""

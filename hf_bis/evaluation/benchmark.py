@@ -18,6 +18,7 @@ from hf_bis.evaluation.step_metrics import LabelledSteps, StepMetrics
 from hf_bis.evaluation.thresholds import tuned_threshold
 from hf_bis.images.pictures import image_key
 from hf_bis.io.text_table import format_table
+from hf_bis.ranking.rules import DEFAULT_THRESHOLD
 
 TITLES = {
     "overall_f1": "overall F1 (sources weighted by steps)",
@@ -39,14 +40,14 @@ class ThresholdChoice:
         seed: Chooses the held-out questions and the resamples.
     """
 
-    value: float = 0.5
+    value: float = DEFAULT_THRESHOLD
     origin: str = "given"
     held_out: float | None = None
     on_test: bool = False
     seed: int = 0
 
 
-class Judged:
+class ThresholdedScores:
     """One model's scores on the problems that are judged, with its threshold.
 
     Attributes:
@@ -135,7 +136,9 @@ class Evaluation(StepMetrics):
         )
 
 
-def measure(judged: Judged, protocol: str = "standard", other: Judged | None = None) -> Evaluation:
+def measure(
+    judged: ThresholdedScores, protocol: str = "standard", other: ThresholdedScores | None = None
+) -> Evaluation:
     """A model's figures and, with `other`, their lead over another's on the same resamples."""
     resamples = tqdm(bootstrap_weights(judged.questions, judged.seed), "Resampling", RESAMPLES, leave=False, delay=2)
     # Shape (1 + resamples, models, figures). The first row is of the questions as they are.
@@ -160,11 +163,11 @@ def measure(judged: Judged, protocol: str = "standard", other: Judged | None = N
     )
 
 
-def check_comparable(first: Sequence[Problem], second: Sequence[Problem]) -> None:
-    """Raise unless both hold the same problems, labels and scored steps, in the same order."""
+def check_comparable(first: Sequence[Problem], second: Sequence[Problem], *, scored: bool = True) -> None:
+    """Raise unless both hold the same problems in the same order, and if `scored` the same labels and scored steps."""
 
     def identity(problems: Sequence[Problem]) -> list[object]:
-        return [[(each.question, each.steps) for each in problems], solutions_of(problems)[1:]]
+        return [[(each.question, each.steps) for each in problems], scored and solutions_of(problems)[1:]]
 
     if identity(first) != identity(second):
         raise InputError("The two runs did not score the same labelled steps, so they cannot be paired.")

@@ -118,7 +118,7 @@ def choose(
 
 def _graded(problem: Problem, ballot: Ballot, grader: Grader | None) -> tuple[list[bool] | None, int]:
     """Which candidates are right, if that can be known, and how many gold answers were past the limits."""
-    if problem.answer is None or (problem.correct is not None and not grader):
+    if not problem.has_answer or (problem.correct is not None and not grader):
         return problem.correct and list(problem.correct), 0  # type: ignore[return-value]
     if grader:
         ask = asking(grader)

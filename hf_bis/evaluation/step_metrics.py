@@ -11,6 +11,7 @@ from hf_bis.data.formats.rows import as_python
 from hf_bis.data.problems import signed
 from hf_bis.errors import InputError
 from hf_bis.io.results import AsJson
+from hf_bis.ranking.rules import DEFAULT_THRESHOLD
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def step_metrics(
     scores: Sequence[Sequence[float]],
     labels: Sequence[Sequence[int]],
     sources: Sequence[str] | None = None,
-    threshold: float = 0.5,
+    threshold: float = DEFAULT_THRESHOLD,
 ) -> StepMetrics:
     """Compare step scores with labels.
 

@@ -7,7 +7,7 @@ from typing import Any
 from hf_bis.errors import InputError, require_extra
 from hf_bis.generation.policy import Policy
 from hf_bis.generation.sampling import INSTRUCTION, Sampling, StepsIn
-from hf_bis.images.inputs import public_url
+from hf_bis.images.inputs import public_url, refuse_bare_address
 from hf_bis.io.atomic import StrPath
 
 
@@ -53,8 +53,7 @@ def load_policy(
         return ServerPolicy(names, sampling, concurrency or 256, **options)
     if len(names) != 1:
         raise InputError("A policy is one model, or URLs that each start with http:// or https://.")
-    if names[0].startswith("localhost") or names[0].endswith("/v1"):
-        raise InputError(f"A server's URL starts with http:// or https://, as in http://{names[0]}.")
+    refuse_bare_address(names[0])
     if for_servers := {"model", "api_key", "max_retries", "timeout", "extra_body"} & options.keys():
         raise InputError(f"{min(for_servers)} is for a server, and {names[0]} is not a URL.")
     require_extra("train")

@@ -38,6 +38,10 @@ def declare_split(header: dict[str, Any], config_name: str, split: str, present:
     if all(config.get("config_name", "default") != config_name for config in configs):
         configs.append({"config_name": config_name, **({} if configs else {"default": True})})
         _set_splits(configs[-1], {split: [f"{config_name}/{split}-*"]})
+    if config_name == "default":
+        # `load_dataset` takes a config of that name for the default, and refuses a repo with two.
+        for config in configs:
+            config.pop("default", None)
     # Sizes and features that another tool recorded would now fail `load_dataset`'s verification.
     infos = header.pop("dataset_info", [])
     infos = [infos] if isinstance(infos, dict) else infos

@@ -86,5 +86,5 @@ def _public_name(path: str, depth: int) -> str:
         return written
     if root:
         with suppress(InputError):
-            return find_image(root, written, few=True)[1]
+            return find_image(root, written, in_place=True)[1]
     return "/".join(path_parts(written)[-max(root.depth if root else 1, depth) :])

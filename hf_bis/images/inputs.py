@@ -4,6 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,6 +47,11 @@ def held_content(image: Any) -> bytes | Image.Image | None:
     return image if isinstance(image, Image.Image) else _from_pixels(image) if hasattr(image, "shape") else None
 
 
+def as_data_uri(content: bytes, kind: str) -> str:
+    """A picture's file, of a kind such as `png`, as text."""
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
 def data_in(text: str) -> bytes | None:
     """The content of a data URI; None for other text."""
     try:
@@ -58,6 +64,12 @@ def public_url(image: Any) -> str | None:
     """A URL without its password and its query, which may hold a key. None for anything else."""
     match = _URL.match(image) if isinstance(image, str) else None
     return match[1] + match[2] if match else None
+
+
+def refuse_bare_address(name: str) -> None:
+    """Raise for a model's name that is a server's address without its scheme."""
+    if re.match(r"(localhost|[\w.-]+:\d+)(/|$)|[\w-]+(\.[\w-]+)+/v1$", name) and not Path(name).is_dir():
+        raise InputError(f"A server's URL starts with http:// or https://, as in http://{name}.")
 
 
 def download(url: str) -> bytes:

@@ -1,7 +1,7 @@
 """From an image in any form to the RGB picture that a model sees."""
 
-import base64
 import io
+import math
 import os
 from collections.abc import Hashable, Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ import xxhash
 from PIL import Image, ImageOps, ImageStat
 
 from hf_bis.errors import InputError, MissingFileError
-from hf_bis.images.inputs import ImageInput, download, held_content, public_url
+from hf_bis.images.inputs import ImageInput, as_data_uri, download, held_content, public_url
 from hf_bis.images.references import NOWHERE, split_reference
 from hf_bis.images.roots import find_image, is_loose
 from hf_bis.images.stores import Store, size_and_crc
@@ -19,6 +19,7 @@ from hf_bis.images.stores import Store, size_and_crc
 MAX_PIXELS = 80_000_000
 # Qwen's processor refuses sides in a ratio above 200, and others shrink the short side to nothing.
 _MAX_ASPECT = 50
+_GRID_COLUMNS = 3
 _ORIENTATION = 0x0112
 
 
@@ -45,8 +46,8 @@ def image_identity(image: ImageInput) -> Hashable:
     return held or str(image["path"] if isinstance(image, Mapping) else image)
 
 
-def read_image_bytes(image: ImageInput, *, few: bool = False) -> bytes:
-    """The stored bytes of an image, undecoded. Pixels are encoded as PNG. `few` is `ImageRoot`'s."""
+def read_image_bytes(image: ImageInput, *, in_place: bool = False) -> bytes:
+    """The stored bytes of an image, undecoded. Pixels are encoded as PNG. `in_place` is `ImageRoot`'s."""
     if isinstance(held := held_content(image), Image.Image):
         buffer = io.BytesIO()
         _to_rgb(held).save(buffer, "PNG")
@@ -55,11 +56,11 @@ def read_image_bytes(image: ImageInput, *, few: bool = False) -> bytes:
         return held
     if isinstance(image, str) and public_url(image):
         return download(image)
-    store, name = locate(image, few=few)
+    store, name = locate(image, in_place=in_place)
     return store.read(name) if store else Path(name).read_bytes()
 
 
-def locate(image: ImageInput, *, few: bool = False) -> tuple[Store | None, str]:
+def locate(image: ImageInput, *, in_place: bool = False) -> tuple[Store | None, str]:
     """The store and the name of an image's file, which is not opened. An ordinary path has no store."""
     path = image.get("path") if isinstance(image, Mapping) else image
     if not isinstance(path, str | os.PathLike):
@@ -68,7 +69,7 @@ def locate(image: ImageInput, *, few: bool = False) -> tuple[Store | None, str]:
     if url := public_url(written):
         raise MissingFileError(f"Image {url} is a URL, which is never fetched for a data file. Download it first.")
     if root:
-        return find_image(root, written, few=few)
+        return find_image(root, written, in_place=in_place)
     if not Path(written).is_file():
         raise MissingFileError(f"Image {written} does not exist.")
     return None, written
@@ -89,7 +90,7 @@ def fingerprint(image: ImageInput) -> tuple[int, int] | None:
     """Numbers that are equal for copies of a picture's file, however they are held. None if it cannot be found."""
     image = getattr(image, "filename", None) or image
     try:
-        store, name = locate(image, few=True) if held_content(image) is None else (None, "")
+        store, name = locate(image, in_place=True) if held_content(image) is None else (None, "")
         return store.fingerprint(name) if store else size_and_crc(read_image_bytes(image))
     except InputError:
         return None
@@ -104,11 +105,18 @@ def open_image(data: bytes, name: str, formats: tuple[str, ...] | None = None) -
     except OSError as error:
         known = f"one of the formats {', '.join(formats)}" if formats else "a format that Pillow reads"
         raise InputError(f"Image {name} is not a picture in {known}.") from error
-    if image.width * image.height > MAX_PIXELS:
+    if math.prod(padded_size(image)) > MAX_PIXELS:
         raise InputError(
-            f"Image {name} is {image.width} x {image.height}, past the limit of {MAX_PIXELS:,} pixels; scale it down."
+            f"Image {name} is {image.width} x {image.height}, past the limit of {MAX_PIXELS:,} pixels, where a narrow "
+            "picture counts as padded. Scale it down."
         )
     return image
+
+
+def padded_size(image: Image.Image) -> tuple[int, int]:
+    """The size at which a model gets it."""
+    width, height = image.size
+    return max(width, -(-height // _MAX_ASPECT)), max(height, -(-width // _MAX_ASPECT))
 
 
 def check_image(data: bytes, name: str) -> None:
@@ -136,8 +144,7 @@ def load_image(image: ImageInput) -> Image.Image:
         picture = _to_rgb(picture)
     except (OSError, SyntaxError) as error:
         raise InputError(f"Image {name} is broken: {error}.") from error
-    width, height = picture.size
-    size = (max(width, -(-height // _MAX_ASPECT)), max(height, -(-width // _MAX_ASPECT)))
+    size = padded_size(picture)
     return picture if size == picture.size else ImageOps.pad(picture, size, color="white")
 
 
@@ -162,13 +169,12 @@ def portable_picture(content: bytes) -> tuple[bytes, str]:
 
 def data_uri(content: bytes) -> str:
     """An image's file as a server should get it."""
-    content, kind = portable_picture(content)
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return as_data_uri(*portable_picture(content))
 
 
-def paste_into_grid(images: list[Image.Image], max_columns: int = 3) -> Image.Image:
+def paste_into_grid(images: list[Image.Image]) -> Image.Image:
     """One picture that holds all of `images`, each centred in a cell of equal size."""
-    columns = min(max_columns, len(images))
+    columns = min(_GRID_COLUMNS, len(images))
     width, height = max(image.width for image in images), max(image.height for image in images)
     grid = Image.new("RGB", (columns * width, -(-len(images) // columns) * height), "white")
     for index, image in enumerate(images):

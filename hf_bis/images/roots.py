@@ -19,11 +19,11 @@ class ImageRoot:
 
     Args:
         spec: The place.
-        few: Only a few images will be read, so an archive on the Hub is read where it is and not downloaded.
+        in_place: Only a few images will be read, so an archive on the Hub is read where it is and not downloaded.
     """
 
-    def __init__(self, spec: RootSpec, *, few: bool = False) -> None:
-        self._spec, self._few = spec, few
+    def __init__(self, spec: RootSpec, *, in_place: bool = False) -> None:
+        self._spec, self._in_place = spec, in_place
         path = Path(spec.location)
         self._store = (Zip if path.is_file() else Folder)(path) if spec.is_local else HubRepo(spec.location)
 
@@ -67,7 +67,7 @@ class ImageRoot:
         if isinstance(self._store, Zip) or not self._store.has(_ARCHIVE):
             return None
         if isinstance(self._store, HubRepo):
-            return Zip((self._store.files.open if self._few else self._store.files.download)(_ARCHIVE))
+            return Zip((self._store.files.open if self._in_place else self._store.files.download)(_ARCHIVE))
         return Zip(Path(self._spec.location, _ARCHIVE))
 
 
@@ -83,12 +83,12 @@ def _relative_names(store: Store, parts: tuple[str, ...]) -> Iterator[str]:
         yield rest
 
 
-def find_image(spec: RootSpec, written: str, *, few: bool = False) -> tuple[Store, str]:
+def find_image(spec: RootSpec, written: str, *, in_place: bool = False) -> tuple[Store, str]:
     """Where an image lies. Each root is opened once per process, because listing a large archive takes a second."""
     if spec == NOWHERE:
         raise MissingFileError(f"Image {written} is not with its data, and where it lies is not known. {ADVICE}")
     stamp = Path(spec.location).stat().st_mtime_ns if Path(spec.location).exists() else 0
-    return _open_root(spec, few, os.getpid(), stamp).find(written)
+    return _open_root(spec, in_place, os.getpid(), stamp).find(written)
 
 
 def is_loose(spec: RootSpec) -> bool:
@@ -97,6 +97,6 @@ def is_loose(spec: RootSpec) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _open_root(spec: RootSpec, few: bool, _process: int, _stamp: int) -> ImageRoot:
+def _open_root(spec: RootSpec, in_place: bool, _process: int, _stamp: int) -> ImageRoot:
     # Forked workers must not share a zip file's read position, and a replaced archive must be listed again.
-    return ImageRoot(spec, few=few)
+    return ImageRoot(spec, in_place=in_place)

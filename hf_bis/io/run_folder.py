@@ -43,10 +43,13 @@ class RunFolder:
         kind: What messages call the run.
         results: A file in which a finished run leaves its results.
         kept_journal: The name of a folder for a journal that is worth keeping. By default it is hidden.
+        option: That by which users name the folder.
     """
 
-    def __init__(self, path: Path, kind: str, results: str, kept_journal: str | None = None) -> None:
-        self.path, self.results, self._kind = path, path / results, kind
+    def __init__(
+        self, path: Path, kind: str, results: str, kept_journal: str | None = None, *, option: str = "output"
+    ) -> None:
+        self.path, self.results, self._kind, self._option = path, path / results, kind, option
         self._record, self._journals = path / f"{kind}.json", path / (kept_journal or ".progress")
         self._precious = [self.results, *[self._journals] * bool(kept_journal)]
 
@@ -68,7 +71,7 @@ class RunFolder:
 
     def holds(self, identity: dict[str, Any]) -> bool:
         """Whether this run has begun here. Raises if another has."""
-        record, elsewhere = self.record(), "Choose another output (--output)"
+        record, elsewhere = self.record(), f"Choose another {self._option} (--{self._option})"
         kind = f"{'an' if self._kind[0] == 'a' else 'a'} {self._kind}"
         if not record and (found := next(filter(Path.exists, self._precious), None)):
             raise InputError(f"{found} exists and is not from {kind} of hf_bis. {elsewhere}.")

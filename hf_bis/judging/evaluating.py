@@ -8,11 +8,12 @@ from hf_bis.data.formats.columns import ColumnMap
 from hf_bis.data.problem_files import ProblemReader
 from hf_bis.data.sources.options import OnInvalid, ReadOptions
 from hf_bis.errors import InputError
-from hf_bis.evaluation.benchmark import Evaluation, Judged, ThresholdChoice, check_comparable, measure
+from hf_bis.evaluation.benchmark import Evaluation, ThresholdChoice, ThresholdedScores, check_comparable, measure
 from hf_bis.evaluation.step_metrics import check_has_wrong_label
 from hf_bis.io.atomic import StrPath, write_json
-from hf_bis.judging.jobs import Job, Protocol, Scored
+from hf_bis.judging.jobs import EvalProtocol, Job, Scored
 from hf_bis.ranking.ranking import StepScorer
+from hf_bis.ranking.rules import DEFAULT_THRESHOLD
 
 
 def evaluate(
@@ -22,7 +23,7 @@ def evaluate(
     *,
     threshold: float | None = None,
     tune_on: float | None = None,
-    protocol: Protocol = "standard",
+    protocol: EvalProtocol = "standard",
     compare: StrPath | None = None,
     report: StrPath | None = None,
     seed: int = 0,
@@ -54,7 +55,7 @@ def evaluate(
         **score_options: Arguments of the scorer's `score`, such as `on_overflow` and `token_budget`.
     """
     reading = ReadOptions(
-        config_name, split, revision, token, False, images, columns, on_invalid=on_invalid, purpose="evaluation"
+        config_name, split, revision, token, images=images, columns=columns, on_invalid=on_invalid, purpose="evaluation"
     )
     job = Job(scorer, data, ProblemReader(reading, separator, keep_reasoning), output, protocol, score_options)
     return Evaluator(job, threshold, tune_on, compare, report, seed).run()
@@ -83,6 +84,8 @@ class Evaluator:
         self.job.check_outputs(["metrics.json"], self.report)
         reader = ProblemReader(ReadOptions(purpose="evaluation"))
         self._other = None if self.compare is None else Job(None, self.compare, reader).scored()
+        if self._other:
+            check_comparable(problems, self._other.problems, scored=False)
 
     def run(self) -> Evaluation:
         """Score, measure and write."""
@@ -99,10 +102,12 @@ class Evaluator:
             write_evaluation_report(evaluation, judged, scored.images_of, self.report)
         return evaluation
 
-    def _judged(self, scored: Scored) -> Judged:
+    def _judged(self, scored: Scored) -> ThresholdedScores:
         saved = "the model's saved threshold" if "threshold" in scored.record else "the default"
         value, origin = (
-            (scored.record.get("threshold", 0.5), saved) if self.threshold is None else (self.threshold, "given")
+            (scored.record.get("threshold", DEFAULT_THRESHOLD), saved)
+            if self.threshold is None
+            else (self.threshold, "given")
         )
         on_test = self.job.protocol == "authors" and self.threshold is None
-        return Judged(scored.problems, ThresholdChoice(value, origin, self.tune_on, on_test, self.seed))
+        return ThresholdedScores(scored.problems, ThresholdChoice(value, origin, self.tune_on, on_test, self.seed))

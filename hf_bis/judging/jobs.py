@@ -23,11 +23,11 @@ from hf_bis.images.pictures import load_image, paste_into_grid
 from hf_bis.io.atomic import StrPath, output_folder, output_path
 from hf_bis.io.run_folder import mark_as_results
 from hf_bis.judging.pictures import PICTURES_FILE, Seen, as_scored, input_digest, pictures_of, saved_pictures
-from hf_bis.judging.runs import Run, finished_run, run_folder, saved_scores
+from hf_bis.judging.runs import ScoringRun, finished_run, run_folder, saved_scores
 from hf_bis.ranking.scorers import Scores, checked_scores, name_of, scores_of, threshold_of
 from hf_bis.serving.opening import as_scorer
 
-Protocol = Literal["standard", "authors"]
+EvalProtocol = Literal["standard", "authors"]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Job:
     data: Any
     reader: ProblemReader
     output: StrPath | None = None
-    protocol: Protocol = "standard"
+    protocol: EvalProtocol = "standard"
     score_options: dict[str, Any] = field(default_factory=dict)
     loading: dict[str, Any] = field(default_factory=dict)
     default_name: str | None = None
@@ -152,7 +152,7 @@ class Job:
         return {} if (threshold := threshold_of(self.scorer)) is None else {"threshold": threshold}
 
     @cached_property
-    def _run(self) -> Run | None:
+    def _run(self) -> ScoringRun | None:
         if not (self._folder or self.default_name):
             return None
         options = {name: self.loading.get(name) for name in ("dtype", "max_length", "preset")}
@@ -166,7 +166,7 @@ class Job:
         recorded = folder.record().get("model", "") if folder and folder.holds(identity) else ""
         identity = {"model": name_of(self.scorer, recorded, lambda: saved_scores(folder), self._score_at)} | identity  # type: ignore[arg-type]
         name = f"{self.default_name}-{xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())[:8]}"
-        return Run(folder or run_folder(Path(name)), identity, self._facts)
+        return ScoringRun(folder or run_folder(Path(name)), identity, self._facts)
 
     def _score_at(self, positions: list[int]) -> Iterator[Scores]:
         problems = [self.problems[index] for index in positions]

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
 from hf_bis.images.inputs import held_content, public_url
-from hf_bis.images.pictures import image_name, read_image_bytes
+from hf_bis.images.pictures import check_image, image_name, read_image_bytes
 from hf_bis.images.references import RootSpec, split_reference
 
 PICTURES_FILE = "pictures.json"
@@ -28,12 +28,17 @@ class Seen(NamedTuple):
 
 
 def pictures_of(problems: Sequence[Problem]) -> list[list[Seen]]:
-    """Read every picture. A missing one is found here, before any model loads."""
+    """Read every picture. A missing or broken one is found here, before any model loads."""
     pictures = []
     for problem in tqdm(problems, "Checking the input", unit="problem", delay=2, leave=False):
         with problem.named_errors():
-            pictures.append([Seen(_digest(read_image_bytes(each)), _reference(each)) for each in problem.images])
+            pictures.append(list(map(_seen, problem.images)))
     return pictures
+
+
+def _seen(image: Any) -> Seen:
+    check_image(content := read_image_bytes(image), image_name(image))
+    return Seen(_digest(content), _reference(image))
 
 
 def input_digest(problems: Sequence[Problem], pictures: list[list[Seen]]) -> str:
@@ -55,7 +60,7 @@ def as_scored(image: Any, seen: Seen) -> dict[str, Any] | str:
     """The picture that was scored, or only its name if it is gone or changed. Its hash vouches for its place."""
     for place in filter(None, (seen.reference and {"path": seen.reference}, image)):
         with suppress(InputError):
-            if _digest(content := read_image_bytes(place, few=True)) == seen.digest:
+            if _digest(content := read_image_bytes(place, in_place=True)) == seen.digest:
                 return {"bytes": content, "path": image_name(image)}
     return RootSpec("").prefix + image_name(image)
 

@@ -16,7 +16,7 @@ from hf_bis.evaluation.choices import Reranking, choose
 from hf_bis.io.atomic import StrPath, write_bytes, write_json
 from hf_bis.judging.jobs import Job
 from hf_bis.ranking.ranking import StepScorer
-from hf_bis.ranking.rules import RULES, Rule
+from hf_bis.ranking.rules import DEFAULT_THRESHOLD, RULES, Rule
 from hf_bis.ranking.scorers import check_discount
 from hf_bis.ranking.voting import VoteKey
 
@@ -62,7 +62,7 @@ def rerank(
         **score_options: Arguments of the scorer's `score`, such as `on_overflow` and `token_budget`.
     """
     reading = ReadOptions(
-        config_name, split, revision, token, False, images, columns, on_invalid=on_invalid, purpose="evaluation"
+        config_name, split, revision, token, images=images, columns=columns, on_invalid=on_invalid, purpose="evaluation"
     )
     reader = ProblemReader(reading, separator, keep_reasoning, for_reranking=True)
     return Reranker(
@@ -87,7 +87,7 @@ class Reranker:
         check_discount(self.discount, self.job.scorer)
         if not all(each is None or callable(each) for each in (self.grader, self.key)):
             raise InputError("grader and key are functions.")
-        if self.grader and all(each.answer is None for each in self.job.problems):
+        if self.grader and not any(each.has_answer for each in self.job.problems):
             raise InputError(
                 "The grader needs gold answers, and there are none. Name them with --column answer=COLUMN."
             )
@@ -105,7 +105,7 @@ class Reranker:
         if self.report:
             from hf_bis.report.reranking import write_reranking_report
 
-            threshold = scored.record.get("threshold", 0.5)
+            threshold = scored.record.get("threshold", DEFAULT_THRESHOLD)
             write_reranking_report(reranking, scored.problems, threshold, scored.images_of, self.report)
         return reranking
 

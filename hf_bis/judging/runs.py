@@ -55,7 +55,7 @@ def saved_scores(folder: RunFolder) -> dict[int, Scores]:
 
 
 @dataclass(frozen=True)
-class Run:
+class ScoringRun:
     """Keeps scores in a folder, so that a killed run resumes and several processes can share the work.
 
     Attributes:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from hf_bis.answers.steps import Candidate
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
-from hf_bis.modeling.engine.inference import OnOverflow, encode_problem
+from hf_bis.modeling.engine.inference import encode_problem
 from hf_bis.modeling.engine.sessions import open_session
 from hf_bis.modeling.memory import default_cache_memory
+from hf_bis.ranking.scorers import OnOverflow
 
 if TYPE_CHECKING:
     from hf_bis.modeling.model import ProcessRewardModel

@@ -27,7 +27,7 @@ from hf_bis.modeling.backbones.vocabulary import new_settings
 from hf_bis.modeling.checkpoints import save_checkpoint
 from hf_bis.modeling.devices import default_device
 from hf_bis.modeling.engine.forward import Engine
-from hf_bis.modeling.engine.inference import OnOverflow, encode_problems, run_problems
+from hf_bis.modeling.engine.inference import encode_problems, run_problems
 from hf_bis.modeling.engine.runner import Runner
 from hf_bis.modeling.engine.top_k import ranking_scores
 from hf_bis.modeling.fingerprints import loaded_fingerprint
@@ -41,7 +41,7 @@ from hf_bis.modeling.score_column import ScoreColumn
 from hf_bis.modeling.settings import HeadName, PRMSettings
 from hf_bis.ranking.ranking import Ranking, rank_scores
 from hf_bis.ranking.rules import RULES, Rule
-from hf_bis.ranking.scorers import check_discount
+from hf_bis.ranking.scorers import OnOverflow, check_discount
 
 Attention = Literal["auto", "portable", "varlen", "plain"]
 
@@ -53,6 +53,7 @@ class ProcessRewardModel:
         backbone: A transformers image-text or text-only language model, with or without an adapter.
         processor: Its processor or tokenizer.
         settings: The stored settings. Without them, the step marker is added to the backbone and the processor.
+            Weights that the head has of its own start anew; `from_pretrained` loads stored ones.
         attention: `auto` is `varlen`, one CUDA kernel call per layer in 16-bit precision, where that can run, and
             `portable` elsewhere. `plain` is padded batches that share nothing.
 
@@ -162,7 +163,7 @@ class ProcessRewardModel:
     @property
     def has_uncertainty(self) -> bool:
         """Whether its scores come with uncertainties."""
-        return self.settings.head == "beta-binomial"
+        return self.settings.has_uncertainty
 
     @property
     def fingerprint(self) -> str:

@@ -1,6 +1,7 @@
 """From a Hub id or a folder to the parts of a reward model: ours, a published one, or a new one on a bare backbone."""
 
 import os
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from hf_bis.modeling.backbones.vocabulary import new_settings
 from hf_bis.modeling.checkpoints import find_settings, load_head_weights, load_weights, published_weights
 from hf_bis.modeling.heads import HEADS
 from hf_bis.modeling.presets import OURS, PRESETS, Preset, preset_named, recognised_preset
-from hf_bis.modeling.settings import DEFAULT_THRESHOLD, SETTINGS_FILE, HeadName, PRMSettings
+from hf_bis.modeling.settings import SETTINGS_FILE, HeadName, PRMSettings
+from hf_bis.ranking.rules import DEFAULT_THRESHOLD
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Opener:
         check_choice("head", self.head or "yes-no", tuple(HEADS))
         hub, named = hub_arguments(self.model_kwargs), preset_named(self.preset) if self.preset else None
         if settings := find_settings(self.name, hub):
-            if named and named.prompt_format != settings.prompt_format:
+            if named and (named.prompt_format, named.images_in) != (settings.prompt_format, settings.images_in):
                 raise InputError(f"{self.name} was trained in the format {settings.prompt_format}; leave preset out.")
             return self._saved(settings, hub)
         known = recognised_preset(self.name, PreTrainedConfig.get_config_dict(self.name, **hub)[0])
@@ -80,18 +82,29 @@ class Opener:
         if preset.head_weights and head == preset.head and not self._is_shape_only:
             found = published_weights(name, list(preset.head_weights.values()), hub)
             if (missing := [each for each in preset.head_weights.values() if each not in found]) and is_trained:
-                raise InputError(f"{name} lacks the weight {missing[0]}, so it is no {preset.prompt_format} model.")
+                raise InputError(f"{name} lacks the weight {missing[0]}, so it is not the model of that preset.")
             weights = {} if missing else {own: found[theirs] for own, theirs in preset.head_weights.items()}
+        elif Path(name).is_dir() and not self._is_shape_only:
+            self._check_drops_no_head(hub)
         backbone = load_backbone(name, needs_language_head=HEADS[head].reads_rows, **self.model_kwargs)
         processor = self._processor(backbone.config, preset.prompt_format, hub)
         if is_trained and preset.marker and preset.marker not in tokenizer_of(processor).get_vocab():
-            raise InputError(f"{name} lacks the token {preset.marker}, so it is no {preset.prompt_format} model.")
+            raise InputError(f"{name} lacks the token {preset.marker}, so it is not the model of that preset.")
         settings = new_settings(backbone, processor, replace(preset, head=head))
-        if preset.paper_resolution or not is_trained:
+        if preset.paper_resolution or not (is_trained or backbone.config.model_type == "internvl"):
             lower_to_paper_resolution(processor, backbone.config, self.processor_kwargs)
         if not Path(name).is_dir():
             settings.training = {"base_model": name}
         return Parts(backbone, processor, settings, weights)
+
+    def _check_drops_no_head(self, hub: dict[str, Any]) -> None:
+        """A copy of a published model may not say what it is. As a backbone, so may a policy with a value head."""
+        owners = {each.head_weights["weight"]: name for name, each in PRESETS.items() if each.head_weights}
+        for weight in published_weights(self.name, list(owners), hub):
+            message = f"{self.name} has a trained head ({weight}), which only the preset {owners[weight]} would use."
+            if self.trained:
+                raise InputError(message)
+            warnings.warn(message, stacklevel=6)
 
     def _processor(self, config: PreTrainedConfig, prompt_format: str, hub: dict[str, Any]) -> Processor:
         processor = load_processor(self.name, config, **(hub | self.processor_kwargs))

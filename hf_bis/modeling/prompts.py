@@ -1,7 +1,7 @@
 """Prompt formats, by which images, a question and steps become token ids, and the paper's among them."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -74,7 +74,7 @@ class PromptFormat:
         self.processor = processor
         self.settings = settings
         self.takes_images = isinstance(processor, ProcessorMixin)
-        self._text_tokenizer = without_control_tokens(tokenizer_of(processor).backend_tokenizer)
+        self._text_tokenizer = without_control_tokens(tokenizer_of(processor).backend_tokenizer, self._is_control)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copied tokenizer would read control tokens in text again.
@@ -91,6 +91,10 @@ class PromptFormat:
     def encode_steps(self, prefix: Prefix, rollouts: Sequence[Sequence[str]]) -> EncodedGroup:
         """Continue a prefix with the steps of each rollout."""
         raise NotImplementedError
+
+    def _is_control(self, token: AddedToken) -> bool:
+        """Whether users' text must not become this added token."""
+        return _is_not_blank(token)
 
     def _check_takes(self, images: Sequence[ImageInput]) -> None:
         if images and not self.takes_images:
@@ -169,13 +173,17 @@ class MarkerFormat(PromptFormat):
         return self._rendered(turns).partition(_TURN_START)[0]
 
 
-def without_control_tokens(original: Tokenizer) -> Tokenizer:
+def _is_not_blank(token: AddedToken) -> bool:
+    return bool(token.content.strip())
+
+
+def without_control_tokens(original: Tokenizer, is_control: Callable[[AddedToken], bool] = _is_not_blank) -> Tokenizer:
     """A copy that reads the names of control tokens as ordinary text."""
     tokenizer = copy.deepcopy(original)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     # Only special tokens can be switched off, and some templates' tokens, like <think>, are not marked so.
-    added = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.content.strip()]
+    added = [token.content for token in tokenizer.get_added_tokens_decoder().values() if is_control(token)]
     tokenizer.add_special_tokens([AddedToken(content, special=True, normalized=False) for content in added])
     tokenizer.encode_special_tokens = True
     return tokenizer

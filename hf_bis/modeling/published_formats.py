@@ -28,7 +28,7 @@ _QUESTION, _STEP, _REPLY = "HFBISQUESTION", "HFBISSTEP", "HFBISREPLY"
 _QWEN_SYSTEM = r"Please reason step by step, and put your final answer within \boxed{}."
 
 
-class Layout(NamedTuple):
+class PromptLayout(NamedTuple):
     """A prompt is `opening`, the question, `joint`, and the steps with `separator` between them.
 
     `closing` follows each step, which is scored at its last token.
@@ -52,7 +52,7 @@ class WholeTextFormat(PromptFormat):
         tokenizer: Any = self._text_tokenizer
         secret = uuid.uuid4().hex
         added = tokenizer_of(processor).backend_tokenizer.get_added_tokens_decoder()
-        controls = {index: token for index, token in added.items() if token.content.strip()}
+        controls = {index: token for index, token in added.items() if self._is_control(token)}
         self._aliases = {token.content: f"\0{secret}:{index}\0" for index, token in controls.items()}
         # It parts two texts that must not merge, and leaves no token.
         self._gap = f"\0{secret}\0"
@@ -101,8 +101,13 @@ class WholeTextFormat(PromptFormat):
             )
         return EncodedGroup(prefix, encoded)
 
-    def _layout(self, image_count: int) -> Layout:
+    def _layout(self, image_count: int) -> PromptLayout:
         raise NotImplementedError
+
+    def _is_control(self, token: AddedToken) -> bool:
+        """SentencePiece's own whole pieces, such as runs of spaces, are added tokens too."""
+        is_word = token.normalized and not token.special and not token.content.startswith("<")
+        return bool(token.content.replace("\u2581", " ").strip()) and not is_word
 
     def _resumption(self) -> str:
         """Some tokenizers put a space before a text, but not after a control token."""
@@ -115,19 +120,19 @@ class WholeTextFormat(PromptFormat):
     def _step(self, text: str, index: int) -> str:
         return text
 
-    def _chat_layout(self, turns: list[tuple[str, list[Any]]], marker: str = "") -> Layout:
+    def _chat_layout(self, turns: list[tuple[str, list[Any]]], marker: str = "") -> PromptLayout:
         """From a chat of two steps. Each is closed by `marker`, or else by all that comes before the reply."""
         if not self.processor.chat_template:
             raise InputError(f"The format {self.settings.prompt_format} needs a backbone with a chat template.")
         opening, _, rest = self._rendered(turns).partition(_QUESTION)
         joint, between, *_ = rest.split(_STEP)
         if marker:
-            return Layout(opening, joint, marker, between.removeprefix(marker))
+            return PromptLayout(opening, joint, marker, between.removeprefix(marker))
         # A space belongs to the reply's token.
         closing = between.partition(_REPLY)[0].rstrip(" ")
-        return Layout(opening, joint, closing, between[len(closing) :].replace(_REPLY, "+"))
+        return PromptLayout(opening, joint, closing, between[len(closing) :].replace(_REPLY, "+"))
 
-    def _dialogue(self, *first: Any) -> Layout:
+    def _dialogue(self, *first: Any) -> PromptLayout:
         return self._chat_layout(
             [("user", [*first]), ("assistant", [_REPLY]), ("user", [_STEP]), ("assistant", [_REPLY])]
         )
@@ -136,14 +141,14 @@ class WholeTextFormat(PromptFormat):
 class VisualPRMFormat(WholeTextFormat):
     """A turn for each step, to which the reply is + or -."""
 
-    def _layout(self, image_count: int) -> Layout:
+    def _layout(self, image_count: int) -> PromptLayout:
         return self._dialogue("### Question:\n", image_count, f"{_QUESTION}\n\n### Solution Process:\n{_STEP}")
 
 
 class RLHFlowFormat(WholeTextFormat):
     """The same without headings."""
 
-    def _layout(self, image_count: int) -> Layout:
+    def _layout(self, image_count: int) -> PromptLayout:
         return self._dialogue(image_count, f"{_QUESTION} {_STEP}")
 
     def _question(self, text: str, image_count: int) -> str:
@@ -157,7 +162,7 @@ class RLHFlowFormat(WholeTextFormat):
 class MMPRMFormat(WholeTextFormat):
     """As in MM-PRM's evaluation, nothing stands between a marker and the next step."""
 
-    def _layout(self, image_count: int) -> Layout:
+    def _layout(self, image_count: int) -> PromptLayout:
         text = f"Question: {_QUESTION}\nProcess: {_STEP}{MARKER}{_STEP}"
         return self._chat_layout([("user", [""]), ("assistant", [image_count, text])], MARKER)
 
@@ -165,7 +170,7 @@ class MMPRMFormat(WholeTextFormat):
 class QwenMathFormat(WholeTextFormat):
     """The user asks, and the assistant's steps each end in a marker."""
 
-    def _layout(self, image_count: int) -> Layout:
+    def _layout(self, image_count: int) -> PromptLayout:
         turns = [("system", [_QWEN_SYSTEM]), ("user", [image_count, _QUESTION])]
         return self._chat_layout([*turns, ("assistant", [f"{_STEP}<extra_0>{_STEP}"])], "<extra_0>")  # type: ignore[list-item]
 
@@ -183,8 +188,8 @@ class _BareFormat(WholeTextFormat):
 class MathShepherdFormat(_BareFormat):
     """Numbered steps on lines of their own, each scored at a tag."""
 
-    def _layout(self, image_count: int) -> Layout:
-        return Layout(self._start(image_count), " ", " ки", "\n")
+    def _layout(self, image_count: int) -> PromptLayout:
+        return PromptLayout(self._start(image_count), " ", " ки", "\n")
 
     def _resumption(self) -> str:
         """There the tokenizer itself adds the first token."""
@@ -197,8 +202,8 @@ class MathShepherdFormat(_BareFormat):
 class SkyworkFormat(_BareFormat):
     """Each line and each line break is tokenised alone. A step is scored at the break after its last line."""
 
-    def _layout(self, image_count: int) -> Layout:
-        return Layout(self._start(image_count), f"\n{self._gap}", f"{self._gap}\n", self._gap)
+    def _layout(self, image_count: int) -> PromptLayout:
+        return PromptLayout(self._start(image_count), f"\n{self._gap}", f"{self._gap}\n", self._gap)
 
     def _step(self, text: str, index: int) -> str:
         return text.replace("\n", f"{self._gap}\n{self._gap}")

@@ -51,7 +51,10 @@ class ScoreColumn:
         scored = list(self._model.score_many(problems, **score_kwargs))
         parts: dict[str, Any] = {"step_scores": list}
         parts |= {"step_uncertainties": uncertainties_of} if self._model.has_uncertainty else {}
-        added = {}
+        # Another model's must not stay beside these scores.
+        added: dict[str, Any] = (
+            {"step_uncertainties": [None] * len(images) if batched else None} if "step_uncertainties" in rows else {}
+        )
         for name, part in parts.items():
             arrays = [[np.array(part(each)) for each in scores] for scores in scored]
             values = [each for own in arrays for each in own] if column == "steps" else arrays

@@ -8,6 +8,7 @@ import msgspec
 
 from hf_bis.errors import InputError
 from hf_bis.io.atomic import check_version
+from hf_bis.ranking.rules import DEFAULT_THRESHOLD
 
 FormatName = Literal["marker", "visualprm", "mm-prm", "qwen-math", "rlhflow", "math-shepherd", "skywork"]
 HeadName = Literal["yes-no", "beta-binomial", "two-layer", "value"]
@@ -15,7 +16,6 @@ HeadName = Literal["yes-no", "beta-binomial", "two-layer", "value"]
 SETTINGS_FILE = "prm_config.json"
 FORMAT_VERSION = 2
 MARKER = "<prm>"
-DEFAULT_THRESHOLD = 0.5
 METRIC_NAMES = {"overall_f1": "Overall F1", "pooled_macro_f1": "Pooled macro-F1", "auc": "Step AUC", "loss": "Loss"}
 
 
@@ -55,6 +55,11 @@ class PRMSettings:
     quantization: dict[str, Any] | None = None
     training: dict[str, Any] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+
+    @property
+    def has_uncertainty(self) -> bool:
+        """Whether the head gives an uncertainty beside each score."""
+        return self.head == "beta-binomial"
 
 
 def read_settings(path: Path) -> PRMSettings:

@@ -35,7 +35,7 @@ class StoredModel:
     @property
     def has_uncertainty(self) -> bool:
         """No published model has."""
-        return bool(self.settings and self.settings.head == "beta-binomial")
+        return bool(self.settings and self.settings.has_uncertainty)
 
     def open_scorer(self) -> ProcessRewardModel:
         """The model itself."""

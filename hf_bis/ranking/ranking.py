@@ -11,7 +11,7 @@ from hf_bis.data.step_scores import discounted, uncertainties_of
 from hf_bis.errors import InputError, printable
 from hf_bis.images.inputs import ImageInput
 from hf_bis.io.results import AsJson
-from hf_bis.ranking.rules import Rule, candidate_score
+from hf_bis.ranking.rules import DEFAULT_THRESHOLD, Rule, candidate_score
 from hf_bis.ranking.scorers import check_discount
 
 
@@ -89,7 +89,7 @@ def rank_scores(
     candidates: Sequence[Candidate] | None = None,
     *,
     rule: Rule = "mean",
-    threshold: float = 0.5,
+    threshold: float = DEFAULT_THRESHOLD,
     discount: float = 0.0,
 ) -> Ranking:
     """Rank candidates by step scores that came from any `StepScorer` or from a file.

@@ -8,6 +8,8 @@ from hf_bis.errors import InputError, check_choice
 
 Rule = Literal["mean", "min", "last", "product", "log-odds"]
 
+# A step that scores at least this counts as right, unless a model has a threshold of its own.
+DEFAULT_THRESHOLD = 0.5
 # Keeps the log-odds of an exact 0 or 1 finite, so that the other steps still count.
 _EPSILON = 1e-7
 

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import starmap
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from hf_bis.images.pictures import load_image
 Scores = list[list[float]]
 # From the positions of some problems to their scores, in the same order.
 ScoreAt = Callable[[list[int]], Iterable[Scores]]
+
+OnOverflow = Literal["error", "nan"]
 
 _UNNAMED = "unnamed:"
 _MOST_PROBES = 8
@@ -71,7 +73,9 @@ def check_discount(discount: float, scorer: Any = None) -> None:
 
 def threshold_of(scorer: Any) -> float | None:
     """The score from which a scorer calls a step right, if it has one of its own."""
-    threshold = getattr(getattr(scorer, "settings", scorer), "threshold", None)
+    threshold = getattr(scorer, "threshold", None)
+    if threshold is None:
+        threshold = getattr(getattr(scorer, "settings", None), "threshold", None)
     return None if threshold is None else float(threshold)
 
 

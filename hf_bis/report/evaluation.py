@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_bis.evaluation.benchmark import Evaluation, Judged
+from hf_bis.evaluation.benchmark import Evaluation, ThresholdedScores
 from hf_bis.io.atomic import StrPath
 from hf_bis.report.mistakes import MOST_SOURCES, Distribution, ImagesOf, shown_problem, shown_steps
 from hf_bis.report.page import write_page
@@ -14,7 +14,9 @@ from hf_bis.report.page import write_page
 _SHOWN = 8
 
 
-def write_evaluation_report(evaluation: Evaluation, judged: Judged, images_of: ImagesOf, path: StrPath) -> None:
+def write_evaluation_report(
+    evaluation: Evaluation, judged: ThresholdedScores, images_of: ImagesOf, path: StrPath
+) -> None:
     """The figures by source, the distributions of scores, and the most confident mistakes of both kinds."""
     steps = judged.steps
     masks = {name: steps.source == code for code, name in enumerate(steps.source_names)}
@@ -43,7 +45,7 @@ def _counts(right: np.ndarray, predicted: np.ndarray) -> list[str]:
     return [f"{len(right):,}", *(f"{part.sum():,} ({part.sum() / max(whole.sum(), 1):.0%})" for part, whole in pairs)]
 
 
-def _mistakes(judged: Judged, label: int, images_of: ImagesOf) -> list[dict[str, Any]]:
+def _mistakes(judged: ThresholdedScores, label: int, images_of: ImagesOf) -> list[dict[str, Any]]:
     """The problems whose steps of this label were judged most wrongly, each with its worst solution."""
 
     def misjudged(index: int) -> Iterator[tuple[float, int, int, int]]:

@@ -1,6 +1,5 @@
 """What all reports are: one HTML file with no script and no outside resource."""
 
-import base64
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hf_bis.errors import InputError
+from hf_bis.images.inputs import as_data_uri
 from hf_bis.images.pictures import image_name, load_image, read_image_bytes
 from hf_bis.images.references import path_parts
 from hf_bis.io.atomic import StrPath, write_text
@@ -37,17 +37,12 @@ def thumbnails(images: Sequence[Any]) -> list[dict[str, str | None]]:
     ]
 
 
-def data_url(content: bytes, kind: str) -> str:
-    """A picture's file as text for a page."""
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
 def _thumbnail(image: Any) -> str | None:
     try:
-        picture = load_image(read_image_bytes(image, few=True))
+        picture = load_image(read_image_bytes(image, in_place=True))
     except InputError:
         return None
     picture.thumbnail((480, 480))
     buffer = io.BytesIO()
     picture.save(buffer, "JPEG", quality=85)
-    return data_url(buffer.getvalue(), "jpeg")
+    return as_data_uri(buffer.getvalue(), "jpeg")

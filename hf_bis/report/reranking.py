@@ -8,10 +8,11 @@ import numpy as np
 from hf_bis.answers.grading import find_answer
 from hf_bis.data.problems import Problem
 from hf_bis.evaluation.choices import Choice, Reranking
+from hf_bis.images.inputs import as_data_uri
 from hf_bis.io.atomic import StrPath
 from hf_bis.report.figures import accuracy_figure
 from hf_bis.report.mistakes import MOST_SOURCES, Distribution, ImagesOf, shown_problem, shown_steps
-from hf_bis.report.page import data_url, write_page
+from hf_bis.report.page import write_page
 
 _SHOWN = 12
 
@@ -50,7 +51,7 @@ def write_reranking_report(
         path,
         reranking=reranking,
         threshold=threshold,
-        figure=curves and data_url(accuracy_figure(curves), "png"),
+        figure=curves and as_data_uri(accuracy_figure(curves), "png"),
         distributions=[distribution("All sources", None), *(distribution(name, name) for name in sources)],
         lost=len(lost),
         cards=list(map(card, (lost or doubtful)[:_SHOWN])),

@@ -10,7 +10,7 @@ from hf_bis.data.problems import Problem
 from hf_bis.evaluation.intervals import Estimate, bootstrap_weights, percentile_estimate
 from hf_bis.io.text_table import format_table
 from hf_bis.ranking.voting import Ballot
-from hf_bis.search.methods import Plan
+from hf_bis.search.methods import SearchPlan
 from hf_bis.search.solutions import Attempt, Solution
 
 # A way's name, its n, and for each problem the attempt that it picks and the tokens that it took.
@@ -36,7 +36,7 @@ class Point:
     share: float | None
 
 
-class Marker:
+class AttemptGrader:
     """Says whether attempts are right, by our grader or the user's."""
 
     def __init__(self, grader: Grader | None) -> None:
@@ -44,7 +44,7 @@ class Marker:
         self._known: dict[tuple[int, str], bool] = {}
 
     def __call__(self, problem: Problem, attempt: Attempt) -> bool:
-        """The problem has a gold answer, and outlives this marker."""
+        """The problem has a gold answer, and outlives this grader."""
         if (key := (id(problem), attempt.text)) not in self._known:
             with problem.named_errors():
                 self._known[key] = bool(attempt.steps) and self._verdict(problem, attempt)
@@ -56,11 +56,13 @@ class Marker:
         return agrees(read_answer(attempt.answer, problem.options), read_gold(problem.answer, problem.options))
 
 
-def compare(problems: Sequence[Problem], found: Mapping[Plan, Sequence[Solution]], marker: Marker) -> list[Point]:
+def compare(
+    problems: Sequence[Problem], found: Mapping[SearchPlan, Sequence[Solution]], is_right: AttemptGrader
+) -> list[Point]:
     """A point for each plan, and for the baselines that their samples give. Every problem has a gold answer."""
     ways = {(name, n): picks for name, n, picks in _ways(problems, found)}
     right = np.array(
-        [[marker(problem, pick) for problem, (pick, _) in zip(problems, own, strict=True)] for own in ways.values()]
+        [[is_right(problem, pick) for problem, (pick, _) in zip(problems, own, strict=True)] for own in ways.values()]
     )
     tokens = [float(np.mean([cost for _, cost in own])) for own in ways.values()]
     means = right.mean(axis=1)
@@ -92,7 +94,7 @@ def comparison_table(points: Sequence[Point]) -> str:
     return format_table(rows)
 
 
-def _ways(problems: Sequence[Problem], found: Mapping[Plan, Sequence[Solution]]) -> Iterator[_Picks]:
+def _ways(problems: Sequence[Problem], found: Mapping[SearchPlan, Sequence[Solution]]) -> Iterator[_Picks]:
     plans = sorted(found, key=lambda plan: (plan.method != "best-of-n", plan.method, _name(plan), plan.n))
     if plans[0].method != "beam":
         yield "one sample", 1, [_first(each, 1, plans[0]) for each in found[plans[0]]]
@@ -113,7 +115,7 @@ def _ways(problems: Sequence[Problem], found: Mapping[Plan, Sequence[Solution]])
             yield _name(plan), size, [_first(each, size, plan) for each in found[plan]]
 
 
-def _name(plan: Plan) -> str:
+def _name(plan: SearchPlan) -> str:
     """The method, with the options that are not the default."""
     options = (each for each in fields(plan) if each.name not in ("method", "n"))
     changed = [f"{each.name} {value}" for each in options if (value := getattr(plan, each.name)) != each.default]
@@ -124,7 +126,7 @@ def _sizes(n: int) -> list[int]:
     return sorted({n, *(2**power for power in range(n.bit_length()))} - {1})
 
 
-def _first(solution: Solution, size: int, plan: Plan) -> tuple[Attempt, int]:
+def _first(solution: Solution, size: int, plan: SearchPlan) -> tuple[Attempt, int]:
     attempts = solution.candidates[:size]
     return max(attempts, key=plan.merit), sum(each.tokens for each in attempts)
 

@@ -12,7 +12,7 @@ from hf_bis.answers.reasoning import reply_of
 from hf_bis.answers.steps import BLANK_LINE, ends_within_a_step
 from hf_bis.data.step_scores import discounted
 from hf_bis.errors import InputError, check_choice
-from hf_bis.ranking.rules import RULES, Rule, candidate_score, finite_score
+from hf_bis.ranking.rules import DEFAULT_THRESHOLD, RULES, Rule, candidate_score, finite_score
 from hf_bis.ranking.scorers import check_discount
 from hf_bis.search.solutions import Attempt, Solution
 
@@ -39,7 +39,7 @@ Search = Generator[list[Draw], list[Attempt], list[Attempt]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchPlan:
     """How to search. See `solve`."""
 
     method: Method = "adaptive"
@@ -89,10 +89,14 @@ class Plan:
 
     def _leads_surely(self, leader: Attempt, attempts: Sequence[Attempt]) -> bool:
         """BetaPRM's rule: the leader at its worst beats every other at its best. Here it also has no doubtful step."""
-        if not self.discount or len(attempts) < _ENOUGH_RIVALS or finite_score(leader.step_scores, "min") < 0.5:
+        if (
+            not self.discount
+            or len(attempts) < _ENOUGH_RIVALS
+            or finite_score(leader.step_scores, "min") < DEFAULT_THRESHOLD
+        ):
             return False
-        rivals = (discounted(each.step_scores, -self.discount) for each in attempts if each.answer != leader.answer)
-        return all(candidate_score(each, self.rule) < self.merit(leader)[-1] for each in rivals)
+        rivals = [discounted(each.step_scores, -self.discount) for each in attempts if each.answer != leader.answer]
+        return bool(rivals) and all(candidate_score(each, self.rule) < self.merit(leader)[-1] for each in rivals)
 
     def suffice(self, scores: Iterable[float]) -> bool:
         """Whether one of these is likely enough to be right, if they were independent."""
@@ -105,11 +109,11 @@ class Plan:
         return Solution(best.answer, best.steps, best.step_scores, finished, index, attempts, tokens, self.rule)
 
 
-def _best_of_n(plan: Plan) -> Search:
+def _best_of_n(plan: SearchPlan) -> Search:
     return (yield [Draw((), plan.n)])
 
 
-def _adaptive(plan: Plan, can_continue: bool) -> Search:
+def _adaptive(plan: SearchPlan, can_continue: bool) -> Search:
     attempts = yield [Draw((), 1)]
     left = plan.n - 1
     while attempts and left and not plan.is_settled(attempts):
@@ -127,13 +131,13 @@ def _before_doubt(attempt: Attempt) -> tuple[str, ...]:
     """Its steps before the first that is more likely wrong than right, or else before its weakest."""
     scores = attempt.step_scores
     weakest = min(range(len(scores)), key=scores.__getitem__, default=0)
-    kept = attempt.steps[: next((at for at, score in enumerate(scores) if not score >= 0.5), weakest)]
+    kept = attempt.steps[: next((at for at, score in enumerate(scores) if not score >= DEFAULT_THRESHOLD), weakest)]
     # Those steps follow from any reasoning block before them.
     reasoning = attempt.text.removesuffix(reply_of(attempt.text)).strip() if kept else ""
     return (reasoning, *kept) if reasoning and not reasoning.startswith(kept[0]) else tuple(kept)
 
 
-def _beam(plan: Plan) -> Search:
+def _beam(plan: SearchPlan) -> Search:
     whole: list[Attempt] = []
     beams: list[tuple[str, ...]] = [()]
     for depth in range(1, _BEAM_STEPS + 1):
@@ -157,7 +161,7 @@ def _beam(plan: Plan) -> Search:
     return whole
 
 
-def _promise(plan: Plan, attempt: Attempt) -> float:
+def _promise(plan: SearchPlan, attempt: Attempt) -> float:
     """The score of the step that was just added; 0 where that can lead to no answer."""
     # Half a formula, or reasoning that is not scored, cannot be judged yet.
     if attempt.finish == "step" and (not attempt.steps or ends_within_a_step(attempt.text)):

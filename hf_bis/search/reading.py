@@ -12,7 +12,7 @@ from hf_bis.search.solutions import Attempt
 
 
 @dataclass(frozen=True)
-class Reading:
+class StepReader:
     """How text becomes steps.
 
     Attributes:

@@ -12,8 +12,8 @@ from hf_bis.generation.dispatch import Dispatcher
 from hf_bis.generation.policy import Completion, Prompt, RefusedPrompt
 from hf_bis.generation.posing import Posed, key_after, seed_of
 from hf_bis.ranking.scorers import Scores, checked_scores, despite_overflow, lenient_scores
-from hf_bis.search.methods import Draw, Plan, Search
-from hf_bis.search.reading import Reading
+from hf_bis.search.methods import Draw, Search, SearchPlan
+from hf_bis.search.reading import StepReader
 from hf_bis.search.solutions import Attempt, Solution
 
 Found = tuple[Posed, Solution | RefusedPrompt]
@@ -51,7 +51,7 @@ class Searcher:
     """Follows one plan."""
 
     def __init__(
-        self, plan: Plan, dispatcher: Dispatcher, scorer: Any, reading: Reading, seed: int, can_continue: bool
+        self, plan: SearchPlan, dispatcher: Dispatcher, scorer: Any, reading: StepReader, seed: int, can_continue: bool
     ) -> None:
         self._plan, self._dispatcher, self._scorer, self._reading, self._seed = plan, dispatcher, scorer, reading, seed
         grows = plan.method != "best-of-n" and hasattr(scorer, "incremental")

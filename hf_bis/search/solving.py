@@ -18,8 +18,8 @@ from hf_bis.io.atomic import StrPath
 from hf_bis.ranking.ranking import StepScorer
 from hf_bis.ranking.rules import Rule
 from hf_bis.ranking.scorers import check_discount
-from hf_bis.search.methods import GOOD_ENOUGH, WIDTH, Method, Plan
-from hf_bis.search.reading import Reading
+from hf_bis.search.methods import GOOD_ENOUGH, WIDTH, Method, SearchPlan
+from hf_bis.search.reading import StepReader
 from hf_bis.search.searcher import Found, Searcher
 from hf_bis.search.solutions import Solution
 from hf_bis.search.stored import PICTURES_FOLDER
@@ -62,9 +62,9 @@ def solve(
         separator: As for `split_steps`.
         keep_reasoning: As for `split_steps`.
     """
-    plan, scorer = Plan(method, n, rule, good_enough, width, discount), as_scorer(model)
+    plan, scorer = SearchPlan(method, n, rule, good_enough, width, discount), as_scorer(model)
     posed = list(pose([replace(Problem.of(question, [], images), choices=choices)], PICTURES_FOLDER))
-    ((_, found),) = search(posed, solving_policy(policy), scorer, plan, Reading(separator, keep_reasoning), seed)
+    ((_, found),) = search(posed, solving_policy(policy), scorer, plan, StepReader(separator, keep_reasoning), seed)
     if isinstance(found, RefusedPrompt):
         raise found
     warn_of_unscored([found], stacklevel=3)
@@ -88,7 +88,7 @@ def solving_policy(policy: Any) -> Any:
 
 
 def search(
-    problems: Sequence[Posed], policy: Any, scorer: Any, plan: Plan, reading: Reading, seed: int
+    problems: Sequence[Posed], policy: Any, scorer: Any, plan: SearchPlan, reading: StepReader, seed: int
 ) -> Generator[Found, None, None]:
     """Each problem's result, in the order in which they end."""
     check_discount(plan.discount, scorer)

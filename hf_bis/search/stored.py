@@ -11,26 +11,26 @@ from hf_bis.data.step_scores import all_scores, all_uncertainties
 from hf_bis.generation.posing import Posed
 from hf_bis.io.atomic import whole_file
 from hf_bis.io.run_folder import RunFolder
-from hf_bis.search.methods import Plan
+from hf_bis.search.methods import SearchPlan
 from hf_bis.search.solutions import Attempt, Solution
 
 PICTURES_FOLDER = "solutions.images"
 
 # For each plan, the solutions by their problems' keys.
-Results = dict[Plan, dict[int, Solution]]
+Results = dict[SearchPlan, dict[int, Solution]]
 
 
 class Entry(msgspec.Struct):
     """One line of the journal."""
 
-    plan: Plan
+    plan: SearchPlan
     problem: str
     tokens: int
     candidates: list[dict[str, Any]]
     uncertainties: Any = None
 
     @classmethod
-    def of(cls, plan: Plan, posed: Posed, solution: Solution) -> "Entry":
+    def of(cls, plan: SearchPlan, posed: Posed, solution: Solution) -> "Entry":
         """For a search that just ended."""
         attempts = solution.candidates
         uncertainties = all_uncertainties([each.step_scores for each in attempts])

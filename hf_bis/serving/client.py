@@ -4,7 +4,7 @@ import os
 import random
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import httpx2
@@ -18,9 +18,8 @@ from hf_bis.errors import InputError, check_choice
 from hf_bis.images.inputs import ImageInput, public_url
 from hf_bis.images.pictures import data_uri, read_image_bytes
 from hf_bis.io.workers import prefetched
+from hf_bis.ranking.scorers import OnOverflow
 from hf_bis.serving.limits import API_KEY_VARIABLE, Limits
-
-OnOverflow = Literal["error", "nan"]
 
 _BUSY = (429, 502, 503, 504)
 _LONGEST_WAIT = 8

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from hf_bis.errors import InputError, require_extra
-from hf_bis.images.inputs import public_url
+from hf_bis.images.inputs import public_url, refuse_bare_address
 
 
 def as_scorer(model: Any, **loading: Any) -> Any:
@@ -16,8 +16,7 @@ def as_scorer(model: Any, **loading: Any) -> Any:
 
         return RemoteRewardModel(model)
     if isinstance(model, str | os.PathLike):
-        if os.fspath(model).startswith(("localhost:", "127.0.0.1")):
-            raise InputError(f"A server's URL starts with http:// or https://, as in http://{model}.")
+        refuse_bare_address(os.fspath(model))
         require_extra("train")
         from hf_bis.modeling.stored import StoredModel
 

@@ -11,7 +11,7 @@ from hf_bis.answers.steps import split_steps, text_of
 from hf_bis.data.problems import Problem, check_unicode
 from hf_bis.errors import InputError
 from hf_bis.images.inputs import data_in
-from hf_bis.images.pictures import MAX_PIXELS, check_image, open_image
+from hf_bis.images.pictures import MAX_PIXELS, check_image, open_image, padded_size
 from hf_bis.ranking.ranking import rank_scores
 from hf_bis.ranking.rules import Rule, finite_score
 from hf_bis.ranking.scorers import Scores
@@ -175,7 +175,7 @@ def _images(uris: list[str]) -> list[bytes]:
                 "and fetches no URL."
             )
         image = open_image(content, str(number), formats=_FORMATS)
-        if (pixels := pixels + image.width * image.height) > MAX_PIXELS:
+        if (pixels := pixels + math.prod(padded_size(image))) > MAX_PIXELS:
             raise InputError(f"The images together are past the limit of {MAX_PIXELS:,} pixels; scale them down.")
         check_image(content, str(number))
         contents.append(content)

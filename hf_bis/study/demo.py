@@ -17,8 +17,8 @@ from hf_bis.judging.reranking import rerank
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.ranking.ranking import rank_scores
 from hf_bis.search.comparison import Point, comparison_table
+from hf_bis.search.many import solve_many
 from hf_bis.search.methods import Method
-from hf_bis.search.runs import solve_many
 from hf_bis.search.solutions import Solution
 from hf_bis.selection.selecting import select
 from hf_bis.study.solver import Solver

@@ -6,21 +6,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import xxhash
 from tqdm import tqdm
 
 from hf_bis.curation.dataset_pools import DatasetPool
 from hf_bis.curation.strategies import Plan, Strategy
 from hf_bis.curation.subset import Subset
 from hf_bis.errors import InputError, check_choice
-from hf_bis.evaluation.benchmark import Judged, ThresholdChoice
-from hf_bis.io.atomic import StrPath, whole_file, write_json, write_text
+from hf_bis.evaluation.benchmark import ThresholdChoice, ThresholdedScores
+from hf_bis.io.atomic import StrPath, write_bytes, write_json, write_text
 from hf_bis.io.run_folder import RunFolder
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.study import testbed
-from hf_bis.study.material import Material, prepare_material
+from hf_bis.study.material import StudyData, prepare_material
 from hf_bis.study.probe import Probe
 from hf_bis.study.results import FULL, RunRecord, StudyResult, read_runs
-from hf_bis.study.students import Lesson, Student, TrainerStudent
+from hf_bis.study.students import Student, TrainerStudent, TrainingSubset
 
 STRATEGIES = ("bis", "mixed", "low-mc", "random", "reliable")
 FRACTIONS = (0.05, 0.1, 0.25, 0.5, 1.0)
@@ -93,36 +94,42 @@ def run_study(
     )
 
     runs = {(run.strategy, run.fraction, run.seed): run for run in read_runs(folder / "results.json")}
-    if todo := [key for key in plans if key not in runs]:
+    pool = DatasetPool(material.rollouts)
+    subsets = {
+        key: xxhash.xxh3_64_hexdigest(Subset(pool, plan).rows.tobytes())
+        for key, plan in plans.items()
+        if callable(plan.strategy)
+    }
+    if todo := [key for key in plans if key not in runs or runs[key].subset not in ("", subsets.get(key))]:
         learner: Student
         if student == "probe":
             features_folder = Path(cache or folder / "hidden-states")
-            RunFolder(features_folder, "study", "results.json").claim(features)
+            RunFolder(features_folder, "study", "results.json", option="cache").claim(features)
             load = partial(ProcessRewardModel.from_backbone, backbone, **backbone_kwargs or {})
             corpus, problems = material.shown(material.corpus), material.shown(material.evaluation)
             learner = Probe(corpus, material.rows, problems, load, features_folder)
         else:
             learner = _trainer(material, backbone, backbone_kwargs or {}, training)
-        pool = DatasetPool(material.rollouts)
         for key in tqdm(todo, "Runs", unit="run"):
             rows = Subset(pool, plans[key]).rows
             passes = len(material.rollouts) / len(rows) if budget == "matched-updates" else 1.0
-            learned = learner.learn(Lesson(rows, passes, labels == "soft", key[2]))
+            learned = learner.learn(TrainingSubset(rows, passes, labels == "soft", key[2]))
             scored = [
                 replace(each, step_scores=own) for each, own in zip(material.evaluation, learned.scores, strict=True)
             ]
-            judged = Judged(scored, ThresholdChoice(held_out=_TUNING_SHARE))
+            judged = ThresholdedScores(scored, ThresholdChoice(held_out=_TUNING_SHARE))
             metrics = judged.steps.metrics(judged.threshold)
-            runs[key] = RunRecord(key[0], key[1], key[2], metrics.overall_f1, metrics.auc, len(rows), learned.tokens)
+            runs[key] = RunRecord(
+                key[0], key[1], key[2], metrics.overall_f1, metrics.auc, len(rows), learned.tokens, subsets.get(key, "")
+            )
             write_json(folder / "results.json", list(runs.values()))
     result = StudyResult([runs[key] for key in plans])
     write_text(folder / "table.txt", f"{result}\n")
-    with whole_file(folder / "figure.png") as path:
-        path.write_bytes(result.figure())
+    write_bytes(folder / "figure.png", result.figure())
     return result
 
 
-def _trainer(material: Material, backbone: str, backbone_kwargs: dict[str, Any], arguments: dict[str, Any]) -> Student:
+def _trainer(material: StudyData, backbone: str, backbone_kwargs: dict[str, Any], arguments: dict[str, Any]) -> Student:
     rollouts = material.rollouts
     if material.text_only:
         rollouts = rollouts.remove_columns([name for name in rollouts.column_names if "image" in name])

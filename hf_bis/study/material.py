@@ -20,7 +20,7 @@ from hf_bis.training.evaluation import labelled_problems
 
 
 @dataclass(frozen=True)
-class Material:
+class StudyData:
     """What every run of a study draws on.
 
     Attributes:
@@ -49,7 +49,7 @@ class Material:
         return digest.hexdigest()
 
 
-def prepare_material(rollouts: Dataset, evaluation: Any, *, text_only: bool) -> Material:
+def prepare_material(rollouts: Dataset, evaluation: Any, *, text_only: bool) -> StudyData:
     """Drop unusable rollouts and those of evaluated questions. Without `evaluation`, hold out a fifth of them."""
     if evaluation is None:
         splits = split_by_question(rollouts, 0.2)
@@ -71,4 +71,4 @@ def prepare_material(rollouts: Dataset, evaluation: Any, *, text_only: bool) -> 
     positions = np.array([row["position"] for group in kept for row in group])
     corpus = [replace(problem_of(group, 0.0), step_scores=[row["mc_scores"] for row in group]) for group in kept]
     in_order = np.sort(positions)
-    return Material(rollouts.select(in_order), corpus, np.searchsorted(in_order, positions), problems, text_only)
+    return StudyData(rollouts.select(in_order), corpus, np.searchsorted(in_order, positions), problems, text_only)

@@ -9,7 +9,7 @@ import numpy as np
 from hf_bis.data.problems import Problem
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.study.features import step_features
-from hf_bis.study.students import Learned, Lesson
+from hf_bis.study.students import Learned, TrainingSubset
 from hf_bis.training.schedule import Schedule
 
 ROLLOUTS_PER_UPDATE = 8
@@ -54,11 +54,11 @@ class Probe:
         self._whiten = (directions / np.sqrt(variances.clip(0) + SHRINKAGE) / spread[:, None]).astype(np.float32)
         self._test = self._inputs(np.arange(len(self._mc), len(self._hidden)))
 
-    def learn(self, lesson: Lesson) -> Learned:
+    def learn(self, subset: TrainingSubset) -> Learned:
         """Train a head from zero and score the evaluation problems."""
-        candidates = self._candidate[lesson.rows]
-        schedule = Schedule(candidates, candidates, ROLLOUTS_PER_UPDATE, 1, 1, 0, lesson.seed)
-        updates = math.ceil(lesson.passes * len(schedule))
+        candidates = self._candidate[subset.rows]
+        schedule = Schedule(candidates, candidates, ROLLOUTS_PER_UPDATE, 1, 1, 0, subset.seed)
+        updates = math.ceil(subset.passes * len(schedule))
         batches: list[np.ndarray] = []
         while len(batches) < updates:
             batches += schedule
@@ -66,7 +66,7 @@ class Probe:
         weights = np.zeros(self._test.shape[1])
         for update, batch in enumerate(batches[:updates]):
             steps = np.concatenate([np.arange(self._starts[each], self._starts[each + 1]) for each in batch])
-            inputs, targets = self._inputs(steps), self._mc[steps] if lesson.soft else self._mc[steps] > 0
+            inputs, targets = self._inputs(steps), self._mc[steps] if subset.soft else self._mc[steps] > 0
             fits = np.isfinite(inputs[:, 0])
             gradient = (_sigmoid(inputs[fits] @ weights) - targets[fits]) @ inputs[fits] / max(fits.sum(), 1)
             weights -= LEARNING_RATE * (1 + math.cos(math.pi * update / updates)) / 2 * gradient
@@ -74,7 +74,7 @@ class Probe:
         scores = [[[next(flat) for _ in steps] for steps in problem.steps] for problem in self._evaluation]
         first_of_question = candidates[np.unique(self._question[candidates], return_index=True)[1]]
         tokens = self._tokens[first_of_question, 0].sum() + self._tokens[candidates, 1].sum()
-        return Learned(scores, round(lesson.passes * int(tokens)))
+        return Learned(scores, round(subset.passes * int(tokens)))
 
     def _inputs(self, steps: np.ndarray) -> np.ndarray:
         whitened = (self._hidden[steps] - self._mean).astype(np.float32) @ self._whiten

@@ -14,7 +14,10 @@ FULL = "full"
 
 @dataclass(frozen=True)
 class RunRecord:
-    """One run. The run on all rollouts has the strategy `full` and the fraction 1."""
+    """One run. The run on all rollouts has the strategy `full` and the fraction 1.
+
+    `subset` is a hash of the rows that a strategy of the user's chose, since its code may change under its name.
+    """
 
     strategy: str
     fraction: float
@@ -23,6 +26,7 @@ class RunRecord:
     auc: float
     rollouts: int
     tokens: int
+    subset: str = ""
 
 
 def read_runs(path: Path) -> list[RunRecord]:

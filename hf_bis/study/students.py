@@ -14,7 +14,7 @@ from hf_bis.training.trainer import PRMTrainer
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSubset:
     """One run.
 
     Attributes:
@@ -41,8 +41,8 @@ class Learned:
 class Student(Protocol):
     """Learns from scratch in each run."""
 
-    def learn(self, lesson: Lesson) -> Learned:
-        """Train on the lesson and score the evaluation problems."""
+    def learn(self, subset: TrainingSubset) -> Learned:
+        """Train on the subset and score the evaluation problems."""
 
 
 @dataclass
@@ -55,16 +55,16 @@ class TrainerStudent:
     backbone_kwargs: dict[str, Any]
     arguments: dict[str, Any] = field(default_factory=dict)
 
-    def learn(self, lesson: Lesson) -> Learned:
+    def learn(self, subset: TrainingSubset) -> Learned:
         model = ProcessRewardModel.from_backbone(self.backbone, **self.backbone_kwargs)
         settings: dict[str, Any] = {"save_strategy": "no", "logging_strategy": "no", **self.arguments}
         settings |= {
-            "num_train_epochs": lesson.passes,
-            "labels": "soft" if lesson.soft else "hard",
-            "seed": lesson.seed,
+            "num_train_epochs": subset.passes,
+            "labels": "soft" if subset.soft else "hard",
+            "seed": subset.seed,
         }
         with tempfile.TemporaryDirectory() as folder:
             args = PRMTrainingArguments(folder, **settings)
-            trainer = PRMTrainer(model, args, self.rollouts.select(lesson.rows))
+            trainer = PRMTrainer(model, args, self.rollouts.select(subset.rows))
             trainer.train()
         return Learned(list(model.score_many(self.evaluation, on_overflow="nan")), trainer.progress.tokens)

@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 
+from hf_bis.data.validation import check_labels
 from hf_bis.errors import InputError, check_choice
 from hf_bis.modeling.devices import has_bfloat16_gpu
 
@@ -61,10 +62,8 @@ class PRMTrainingArguments(TrainingArguments):
     hub_strategy: str = _option("end", "Only end: the model is pushed when it is saved, never a checkpoint.")
 
     def __post_init__(self) -> None:
-        check_choice("labels", self.labels, ("hard", "soft"))
+        check_labels(self.labels, self.label_threshold)
         check_choice("hub_strategy", self.hub_strategy, ("end",))
-        if not 0 <= self.label_threshold < 1:
-            raise InputError(f"label_threshold is {self.label_threshold}; it must be at least 0 and below 1.")
         for name, least in {
             "lora_rank": 1,
             "learning_rate": 0,

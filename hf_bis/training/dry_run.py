@@ -67,7 +67,8 @@ def estimate_run(
         ("disk for a checkpoint", format_size(checkpoint)),
         ("disk at the peak", f"{format_size(disk)} of {format_size(free)} free{', too little' * (disk > free)}"),
     ]
-    cards = ({"this one": memory} if memory else {}) | CARDS
+    cards = {"this one": (memory, largest_budget(device))} if memory else {}
+    cards |= {name: (size, CUDA_BUDGET) for name, size in CARDS.items()}
     header = ("GPU", "token budget", "layers recomputed", "memory at the peak")
     notes = [f"Token counts come from {counts.rollouts:,} sampled rollouts."] * bool(about)
     notes.append("Memory is an estimate for each GPU, from the model's shape.")
@@ -93,14 +94,14 @@ def _count(loader: BatchLoader) -> _Counts:
 
 
 def _memory_rows(
-    model: ProcessRewardModel, args: PRMTrainingArguments, cards: dict[str, int], longest: int
+    model: ProcessRewardModel, args: PRMTrainingArguments, cards: dict[str, tuple[int, int]], longest: int
 ) -> Iterator[tuple[str, ...]]:
     # A sharded run that is estimated in one process has not said how many it will have.
     unknown = Sharding.of(args).state and args.world_size == 1
     for processes in (4, 8) if unknown else (args.world_size,):
         plan = MemoryPlan.of(model, args, processes)
-        for name, memory in cards.items():
-            budget = plan.token_budget(memory, CUDA_BUDGET)
+        for name, (memory, largest) in cards.items():
+            budget = plan.token_budget(memory, largest)
             usual, most = (plan.layers_to_recompute(memory, tokens) for tokens in (budget, max(budget, longest)))
             peak = max(plan.peak(budget, usual), plan.peak(max(budget, longest), most))
             yield (

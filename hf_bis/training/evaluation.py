@@ -24,7 +24,7 @@ from hf_bis.modeling.settings import METRIC_NAMES
 from hf_bis.training.batches import FILLER
 
 # The head's outputs for one solution, its targets and its source.
-Solution = tuple[np.ndarray, np.ndarray, str]
+SolutionOutputs = tuple[np.ndarray, np.ndarray, str]
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,14 @@ def full_metric_name(metric: str, set_names: Sequence[str]) -> str:
     return metric
 
 
-def solutions_in(pack: Pack, outputs: np.ndarray, targets: np.ndarray, sources: list[str]) -> Iterator[Solution]:
+def solutions_in(pack: Pack, outputs: np.ndarray, targets: np.ndarray, sources: list[str]) -> Iterator[SolutionOutputs]:
     """Split a pack's outputs by rollout."""
     for branch, own, labels in zip(pack.branches, pack.split(outputs), pack.split(targets), strict=True):
         if branch.group != FILLER:
             yield own, labels, sources[branch.group]
 
 
-def evaluation_metrics(solutions: list[Solution], head: Head, threshold: float) -> dict[str, float]:
+def evaluation_metrics(solutions: list[SolutionOutputs], head: Head, threshold: float) -> dict[str, float]:
     """The mean loss per labelled step, both F1 figures, the AUC, and the threshold of the F1 figures."""
     if not solutions:
         raise InputError("No step of the evaluation set fits the model's max_length. Raise it.")

@@ -79,7 +79,8 @@ def _load_data(recipe: TrainingRecipe, args: PRMTrainingArguments) -> tuple[Data
     if recipe.eval_dataset:
         evaluation["test"] = load_problems(recipe.eval_dataset, split=recipe.eval_split, images=recipe.eval_images)
     if recipe.fraction is not None:
-        rollouts = select(rollouts, recipe.fraction, strategy=recipe.strategy, alpha=recipe.alpha).dataset  # type: ignore[arg-type]
+        plan: dict[str, Any] = {"strategy": recipe.strategy, "alpha": recipe.alpha, "seed": recipe.selection_seed}
+        rollouts = select(rollouts, recipe.fraction, **plan).dataset
     return rollouts, evaluation if len(evaluation) > 1 else next(iter(evaluation.values()), None)
 
 

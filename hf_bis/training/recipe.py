@@ -10,6 +10,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 import yaml
 
+from hf_bis.curation.formula import DEFAULT_ALPHA
 from hf_bis.errors import InputError, refusals_as_input_errors
 from hf_bis.training.arguments import PRMTrainingArguments
 
@@ -30,7 +31,8 @@ class TrainingRecipe:
     on_invalid: str = "error"
     fraction: float | None = None
     strategy: str = "bis"
-    alpha: float = 0.05
+    alpha: float = DEFAULT_ALPHA
+    selection_seed: int = 0
     eval_dataset: str | None = None
     eval_images: str | None = None
     eval_split: str | None = None
@@ -61,8 +63,8 @@ def read_settings(path: Path | None, flags: dict[str, Any]) -> tuple[TrainingRec
                 close = difflib.get_close_matches(name, _TYPES, n=1)
                 raise InputError(f"Unknown setting {key!r}.{f' Did you mean {close[0]}?' if close else ''}")
             settings[name] = _typed(name, value)
-    if {"strategy", "alpha"} & settings.keys() and settings.get("fraction") is None:
-        raise InputError("strategy and alpha choose a subset, so they need a fraction.")
+    if {"strategy", "alpha", "selection_seed"} & settings.keys() and settings.get("fraction") is None:
+        raise InputError("strategy, alpha and selection_seed choose a subset, so they need a fraction.")
     recipe = TrainingRecipe(
         **{each.name: settings.pop(each.name) for each in fields(TrainingRecipe) if each.name in settings}
     )

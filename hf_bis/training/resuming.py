@@ -65,7 +65,11 @@ def _check_same_run(checkpoint: Path, model: ProcessRewardModel, record: dict[st
     adapter = PeftConfig.from_pretrained(str(checkpoint)) if (checkpoint / ADAPTER_FILE).is_file() else None
     arguments |= adapter_arguments(adapter) if adapter else {}
     changed = [name for name in _FIXED if arguments.get(name) != record["arguments"].get(name)]
-    changed += [name for name in ("prompt_format", "head") if getattr(settings, name) != getattr(model.settings, name)]
+    changed += [
+        f"{name} settings"
+        for name in ("prompt_format", "head")
+        if getattr(settings, name) != getattr(model.settings, name)
+    ]
     if adapter and isinstance(model.backbone, PeftModel):
         changed += _differences(adapter, model.backbone.active_peft_config)
     # Version 1 does not say.

@@ -12,7 +12,8 @@ from transformers import TrainerCallback
 
 from hf_bis.data.provenance import public
 from hf_bis.modeling.model import ProcessRewardModel
-from hf_bis.modeling.settings import DEFAULT_THRESHOLD, METRIC_NAMES
+from hf_bis.modeling.settings import METRIC_NAMES
+from hf_bis.ranking.rules import DEFAULT_THRESHOLD
 from hf_bis.training.arguments import PAPER_ROLLOUTS_PER_UPDATE, PRMTrainingArguments
 from hf_bis.training.rows import TrainingRows
 
@@ -23,7 +24,7 @@ _NOT_RECORDED = (
 )
 
 
-class RunRecord(TrainerCallback):
+class RecordKeeper(TrainerCallback):
     """At each update, gives the model this run's record and takes away what was measured on its earlier weights.
 
     Attributes:

@@ -24,7 +24,7 @@ from hf_bis.modeling.heads import BetaBinomialHead
 from hf_bis.modeling.model import ProcessRewardModel
 from hf_bis.training.arguments import PRMTrainingArguments
 from hf_bis.training.batches import Collator, MicroBatch
-from hf_bis.training.evaluation import Solution, evaluation_metrics, evaluation_set, solutions_in
+from hf_bis.training.evaluation import SolutionOutputs, evaluation_metrics, evaluation_set, solutions_in
 from hf_bis.training.loaders import BatchLoader, EvaluationBatches, evaluation_loader, training_loader
 from hf_bis.training.optimizers import own_optimizer_settings, without_idle_start
 from hf_bis.training.output_folder import FolderLock, check_disk, check_holds_no_other_run
@@ -35,7 +35,7 @@ from hf_bis.training.preparation import (
 from hf_bis.training.progress import Progress
 from hf_bis.training.recomputation import Recomputation
 from hf_bis.training.resuming import checkpoint_to_resume, match_fsdp_format
-from hf_bis.training.run_record import RunRecord, describe_run
+from hf_bis.training.run_record import RecordKeeper, describe_run
 from hf_bis.training.saving import SavingTrainer
 from hf_bis.training.start import set_up_run
 
@@ -84,7 +84,7 @@ class PRMTrainer(SavingTrainer):
         self.reward_model = model
         super().__init__(model.backbone, args, None, train_dataset, eval_dataset, model.processor, **trainer_kwargs)
         self.output_lock = FolderLock(Path(args.output_dir), is_writer=self.is_world_process_zero())
-        self.progress, self._record = Progress(), RunRecord(model)
+        self.progress, self._record = Progress(), RecordKeeper(model)
         self._recomputation = Recomputation(model, args, self.accelerator)
         self._own_optimizer = own_optimizer_settings(self)
         for callback in (self.progress, self._record, self._recomputation):
@@ -194,7 +194,7 @@ class PRMTrainer(SavingTrainer):
         module.eval()
         runner = replace(reward_model.runner(self.token_budget), module=module)
         self.callback_handler.eval_dataloader = dataloader
-        solutions: list[Solution] = []
+        solutions: list[SolutionOutputs] = []
         for batch in dataloader:
             for pack, targets in self._passes(batch, dataloader.dataset.collator):
                 with self.accelerator.autocast():

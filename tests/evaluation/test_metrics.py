@@ -7,7 +7,7 @@ from scipy import stats
 from sklearn.metrics import f1_score, roc_auc_score
 
 from hf_bis import InputError, Problem, best_threshold, evaluate, rank_scores, step_metrics
-from hf_bis.evaluation.benchmark import Judged, ThresholdChoice, measure
+from hf_bis.evaluation.benchmark import ThresholdChoice, ThresholdedScores, measure
 from hf_bis.evaluation.best_of_n import Outcome, accuracy_curves
 from hf_bis.evaluation.intervals import mean_estimate
 from hf_bis.ranking.voting import Ballot
@@ -85,12 +85,12 @@ def test_best_threshold_is_the_best():
 def test_tuning_rows_and_judged_rows_are_disjoint():
     problems = as_problems(*solutions(0))
     choice = ThresholdChoice(held_out=0.3)
-    judged = Judged(problems, choice)
+    judged = ThresholdedScores(problems, choice)
     assert judged.questions == 21
     moved_threshold, moved_rows = set(), set()
     for question in {each.question for each in problems}:
         extreme = Problem(question, [["x"] * 500], step_scores=[[0.01, 0.03] * 250], step_labels=[[-1, 1] * 250])
-        changed = Judged([*problems, extreme], choice)
+        changed = ThresholdedScores([*problems, extreme], choice)
         moved_threshold |= {question} if changed.threshold != judged.threshold else set()
         moved_rows |= {question} if len(changed.steps.scores) != len(judged.steps.scores) else set()
     assert (len(moved_threshold), len(moved_rows), moved_threshold & moved_rows) == (9, 21, set())
@@ -99,11 +99,12 @@ def test_tuning_rows_and_judged_rows_are_disjoint():
 def test_intervals_resample_questions_and_pair_models():
     problems = as_problems(*solutions(1))
     once, copied = (
-        measure(Judged(each, ThresholdChoice())).intervals.metrics["auc"] for each in (problems, problems * 5)
+        measure(ThresholdedScores(each, ThresholdChoice())).intervals.metrics["auc"]
+        for each in (problems, problems * 5)
     )
     assert once.low < once.value < once.high
     assert vars(copied) == pytest.approx(vars(once))
-    judged = Judged(problems, ThresholdChoice())
+    judged = ThresholdedScores(problems, ThresholdChoice())
     assert set(vars(measure(judged, other=judged).difference.metrics["overall_f1"]).values()) == {0}
 
 

@@ -20,7 +20,7 @@ CANDIDATES = [
     ["The sum is 3 + 4.", "So the answer is 7.\nThat is the sum.", "Answer: 7"],
     ["The sum is 3 + 4.", "So the answer is 7.", "That is the sum."],
     ["(the first step)  ", " the + and the - \n", "é 三角形 ки"],
-    ["\nThe answer"],
+    ["\nThe     answer [1]"],
 ]
 # So that tokens span the places where a question ends and a step begins.
 _TEXTS = [

@@ -74,7 +74,7 @@ def write_original(folder, trained_by_the_authors, lines=(), pieces=PIECES):
         sentence_iterator=iter(["Yes", "No", "Question: the process shows the answer is three"] * 50 + [*lines]),
         model_writer=model, vocab_size=pieces, model_type="bpe", byte_fallback=True, add_dummy_prefix=False,
         normalization_rule_name="identity", remove_extra_whitespaces=False, minloglevel=2,
-        user_defined_symbols=["[UNUSED_1]", "[UNUSED_2]"],
+        user_defined_symbols=["[UNUSED_1]", "[UNUSED_2]", "▁▁▁▁", "[1]"],
     )  # fmt: skip
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     added = ["<img>", "</img>", "<IMG_CONTEXT>", "<quad>", *["<prm>"] * trained_by_the_authors]

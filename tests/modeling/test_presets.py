@@ -123,6 +123,7 @@ def test_a_preset_that_does_not_fit_is_refused(published, saved_model):
         (published[RLHFLOW][0], "mm-prm", "lacks the token <prm>"),
         (published[RLHFLOW][0], "llama", "choose one of"),
         (published[QWEN][0], "rlhflow", "format qwen-math"),
+        (published[SKYWORK][0], "rlhflow", "only the preset skywork"),
         (saved_model, "visualprm", "format marker"),
     ]:
         with pytest.raises(InputError, match=words):

@@ -133,6 +133,7 @@ def test_32_clients_get_the_local_scores_while_bad_requests_fail(url, model):
         ({"documents": ["<think>\ud83d</think>a"]}, 422, "nicode"),
         ({"image": uri(png())}, 422, "is images"),
         ({"documents": [[1] * 2000] * 100}, 422, "documents"),
+        ({"images": [uri(saved(Image.new("1", (100_000, 1)), "PNG"))]}, 422, "padded"),
         ({"query": None}, 422, "query"),
         ({"top_n": -1}, 422, "top_n"),
         ({"images": [uri(png()[:-40])]}, 422, "broken"),

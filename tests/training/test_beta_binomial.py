@@ -258,3 +258,9 @@ def test_the_command_trains_on_early_stopped_counts(cli, backbone_folder, tmp_pa
         "out",
     )
     assert ProcessRewardModel.from_pretrained("out").has_uncertainty
+
+
+def test_another_models_uncertainties_do_not_stay_beside_new_scores(trained, tiny):
+    rows = Dataset.from_list([{"question": "Q?", "candidates": CANDIDATES[:2]}]).map(trained[0].add_scores)
+    for batched in (False, True):
+        assert rows.map(tiny("llama").add_scores, batched=batched)[0]["step_uncertainties"] is None

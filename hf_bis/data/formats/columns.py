@@ -25,7 +25,7 @@ _MAX_DEPTH = 4
 IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tiff", "tif")
 IMAGE_EXTENSION = rf"\.(?:{'|'.join(IMAGE_SUFFIXES)})"
 _IMAGE_PATH = re.compile(rf"[^\n]{{1,400}}{IMAGE_EXTENSION}", re.IGNORECASE)
-_MAY_NAME_IMAGE = re.compile(rf'{IMAGE_EXTENSION}"|"[^"]*(?:image|img)[^"]*"\s*:'.encode(), re.IGNORECASE)
+_MAY_NAME_IMAGE = re.compile(rf'{IMAGE_EXTENSION}"|"[^"]*(?:image|img|picture)[^"]*"\s*:'.encode(), re.IGNORECASE)
 
 
 def resolve_names(known: Names, columns: ColumnMap | None) -> Names:

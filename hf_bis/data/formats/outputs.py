@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from hf_bis.data.formats.rollout_layouts import MMPRM_MARKER, MMPRM_PROCESS, MMPRM_QUESTION
 from hf_bis.data.schema import SCHEMA
 from hf_bis.data.sources.records import table_records
-from hf_bis.data.validation import label_cut
+from hf_bis.data.validation import check_labels, label_cut
 from hf_bis.errors import InputError, check_choice
 from hf_bis.io.arrow import list_lengths, make_lists, single
 
@@ -33,9 +33,7 @@ class Output:
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, ("hf-bis", "mmprm", "stepwise"))
-        check_choice("labels", self.labels, ("hard", "soft"))
-        if not 0 <= self.label_threshold < 1:
-            raise InputError(f"label_threshold is {self.label_threshold}; it must be at least 0 and below 1.")
+        check_labels(self.labels, self.label_threshold)
         endings = (".parquet", ".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz")
         if self.path.suffix and not self.path.name.lower().endswith(endings):
             raise InputError(f"The output {self.path} must end in .parquet, .jsonl or .jsonl.gz.")

@@ -1,6 +1,5 @@
 """Writes tables of rollout rows as Parquet or JSON Lines."""
 
-import base64
 import gzip
 import shutil
 import warnings
@@ -21,6 +20,7 @@ from hf_bis.data.sources.image_roots import VERSION_KEY
 from hf_bis.data.sources.records import table_records
 from hf_bis.images.columns import image_parts, roots_in, with_images, written_paths
 from hf_bis.images.embedding import embedded
+from hf_bis.images.inputs import as_data_uri
 from hf_bis.images.pictures import open_image
 from hf_bis.images.references import RootSpec
 from hf_bis.io.arrow import make_lists, regroup, with_column, write_stream
@@ -128,8 +128,7 @@ def _as_text(data: pa.Array, paths: pa.Array, output: Output) -> pa.Array:
     names = paths.to_pylist()
     for index, content in enumerate(data.to_pylist()):
         if content is not None and output.embed_images and output.format != "mmprm":
-            kind = str(open_image(content, "").format).lower()
-            names[index] = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+            names[index] = as_data_uri(content, str(open_image(content, "").format).lower())
         elif content is not None:
             suffix = Path(names[index] or "").suffix
             name = xxhash.xxh3_128_hexdigest(content) + (suffix if suffix[1:].isalnum() else "")

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hf_bis.data.formats.columns import IMAGE_SUFFIXES
+from hf_bis.data.provenance import FORMAT_VERSION
 from hf_bis.data.schema import BIS_COLUMNS
 from hf_bis.data.sources.files import DataFile
 from hf_bis.data.sources.finding import Found
@@ -18,7 +19,7 @@ from hf_bis.data.sources.subsets import recipe_of, trusted_roots
 from hf_bis.errors import MissingFileError
 from hf_bis.images.columns import Roots, image_parts, written_paths
 from hf_bis.images.references import ABSOLUTE_PATH, NOWHERE, RootSpec, distinguishing_depth
-from hf_bis.io.atomic import StrPath
+from hf_bis.io.atomic import StrPath, check_version
 
 LIGHT_ENDING = "-light.parquet"
 VERSION_KEY = "hf_bis_format_version"
@@ -67,7 +68,9 @@ def _is_subset(file: DataFile) -> bool:
     if file.remote or not (head := next(read_records(file), None)):
         return file.name.endswith(LIGHT_ENDING)
     if isinstance(head.records, pa.Table):
-        return VERSION_KEY.encode() in (head.records.schema.metadata or {})
+        if version := (head.records.schema.metadata or {}).get(VERSION_KEY.encode()):
+            check_version(file.name, int(version), FORMAT_VERSION)
+        return bool(version)
     present = head.columns(1)
     return {"images", "mc_samples", *BIS_COLUMNS} <= {*present} or present[:5] == _STEPWISE
 

@@ -90,6 +90,8 @@ def read_records(
             yield from _table_batches(stream, block)
         elif b"\0" in block[:4]:
             raise InputError(f"{file.name} is not UTF-8 text; it looks like UTF-16. Save it as UTF-8.")
+        elif file.path.suffix.lower() in (".csv", ".tsv", ".xls", ".xlsx") and not block.lstrip().startswith(b"{"):
+            raise InputError(f"{file.name} is a spreadsheet. Save it as JSON Lines or Parquet, or pass a Dataset.")
         elif re.match(rb"(\xef\xbb\xbf)?\s*(\[|\{\s*\n)", block):
             yield from _value_batches(file, _blocks(stream, block), digest)
         else:

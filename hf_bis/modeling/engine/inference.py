@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -15,8 +14,8 @@ from hf_bis.modeling.engine.prefix_cache import PrefixCache
 from hf_bis.modeling.engine.runner import Runner, fill
 from hf_bis.modeling.engine.sessions import open_session
 from hf_bis.modeling.prompts import EncodedGroup, Prefix, PromptFormat
+from hf_bis.ranking.scorers import OnOverflow
 
-OnOverflow = Literal["error", "nan"]
 Encoded = tuple[Problem, EncodedGroup]
 
 _LOOK_AHEAD = 8

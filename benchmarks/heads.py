@@ -33,7 +33,7 @@ def calibration_error(scores: Any, truths: Any) -> float:
     return float(np.abs(np.bincount(np.minimum(10 * scores, 9).astype(int), scores - truths)).sum() / len(scores))
 
 
-def figures(rows: Any, seed: int, backbone: Path, options: dict[str, str]) -> dict[str, float]:
+def figures(rows: Any, seed: int, backbone: Path, options: dict[str, Any]) -> dict[str, float]:
     """Those of one model."""
     model, _ = trained(rows, seed, backbone, **options)
     problems, fresh = (
@@ -58,8 +58,9 @@ def run(seed: int, backbone: Path) -> dict[str, dict[str, float]]:
             rows = annotate(solver.problems, solver, folder, seed=seed, **WAYS[way]).dataset
             found |= {f"{way}, {name}": figures(rows, seed, backbone, own) for name, own in HEADS.items()}
             if way == "fast":
-                rows = rows.map(lambda row: {"mc_samples": [max(each, 1) for each in row["mc_samples"]]})
-                found[f"{way}, {OWN_ENDING}"] = figures(rows, seed, backbone, HEADS["beta-binomial"])
+                found[f"{way}, {OWN_ENDING}"] = figures(
+                    rows, seed, backbone, HEADS["beta-binomial"] | {"count_unsampled": True}
+                )
     return found
 
 

@@ -19,7 +19,16 @@ from hf_bis.training.run_record import adapter_arguments
 _FIXED = (
     *("learning_rate", "weight_decay", "optim", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("lr_scheduler_type", "warmup_steps", "lora_rank", "lora_alpha", "freeze_vision_tower"),
-    *("labels", "label_threshold", "evidence_weight", "rollouts_per_update", "group_by_question", "seed", "data_seed"),
+    *(
+        "labels",
+        "label_threshold",
+        "evidence_weight",
+        "count_unsampled",
+        "rollouts_per_update",
+        "group_by_question",
+        "seed",
+        "data_seed",
+    ),
 )
 
 

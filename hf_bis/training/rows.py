@@ -65,19 +65,25 @@ def inspect_rollouts(dataset: Any) -> TrainingRows:
     return TrainingRows(pool, rows, profile.prompt[rows], has_images, digest, xxhash.xxh3_64_hexdigest(content))
 
 
-def check_has_counts(rows: TrainingRows) -> None:
+def check_has_counts(rows: TrainingRows, count_unsampled: bool) -> None:
     """Raise unless every step says how many samples its MC score is from, and some step has any."""
     advice = "The beta-binomial head learns from the counts behind MC scores. Add them, or train without that head."
-    total = 0
+    total = unsampled = 0
     for table, positions in tables_at(rows.pool.shown, rows.rows):
         for position, samples in zip(
             positions, as_rollouts(table, positions)[0]["mc_samples"].to_pylist(), strict=True
         ):
             if samples is None or None in samples:
                 raise InputError(f"Row {position} of the dataset has no mc_samples. {advice}")
-            total += sum(samples)
+            total, unsampled = total + sum(samples), unsampled + (not any(samples))
     if not total:
         raise InputError(f"No step of the dataset was sampled: all mc_samples are 0. {advice}")
+    if unsampled and not count_unsampled:
+        warnings.warn(
+            f"{unsampled:,} of the rollouts have no samples, and teach this head nothing. After the method fast, those "
+            "are all the right ones, which makes a poor model; pass count_unsampled (--count-unsampled).",
+            stacklevel=4,
+        )
 
 
 def _check_images(dataset: Dataset, rows: np.ndarray) -> tuple[bool, list[tuple[int, int] | None]]:

@@ -239,3 +239,13 @@ def test_a_killed_command_loses_only_the_requests_in_flight(tmp_path):
         annotate(problems, load_policy(server.url), tmp_path / "run")
     assert rows_in(tmp_path / "run") == rows_in(tmp_path / "whole") and server.requests <= needed + 16
     assert json.loads((tmp_path / "run" / "annotation.json").read_bytes())["format_version"] == 1
+
+
+def test_a_solution_that_loops_past_the_limit_on_steps_is_left_out(tmp_path):
+    class Looping:
+        def complete(self, prompts):
+            return (
+                [Completion("x\n\n" * 10_001 * (j == 0) + "Answer: 3", 1) for j in range(each.n)] for each in prompts
+            )
+
+    assert annotate(counting_problems(1), Looping(), tmp_path, method="fast").rows == 3

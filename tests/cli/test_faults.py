@@ -1,5 +1,6 @@
 """A full disk and a kill in the commands that need a model. `select` has its own tests."""
 
+import re
 import resource
 import subprocess
 import sys
@@ -8,9 +9,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from hf_bis import InputError, ProcessRewardModel
+from hf_bis import InputError, ProcessRewardModel, solve_many
 from hf_bis.training.resuming import last_whole_checkpoint
-from tests.samples import flat, read_jsonl, write_corpus, write_jsonl
+from tests.samples import Counting, Spotting, counting_problems, flat, read_jsonl, write_corpus, write_jsonl
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def test_train(cli, backbone_folder, tmp_path, share_of_weights):
     backbone = backbone_folder("internvl")
     command = ["train", "--backbone", backbone, "--dataset", write_corpus(tmp_path / "corpus"), "--output-dir", "out"]
     with files_up_to(int(share_of_weights * (backbone / "model.safetensors").stat().st_size)):
-        assert "Error: " in cli(*command, fails=True).stderr
+        assert re.search("Error: .*(too large|disk full)", cli(*command, fails=True).stderr)
     assert last_whole_checkpoint(tmp_path / "out") is None
     with pytest.raises(InputError, match="not a whole process reward model"):
         ProcessRewardModel.from_pretrained("out")
@@ -65,3 +66,20 @@ def test_rerank_resumes_after_a_kill(cli, saved_model, tmp_path):
         for name in ("out", "whole")
     )
     assert resumed == pytest.approx(whole, abs=1e-5)
+
+
+def test_solve_on_a_full_disk_and_beside_another_run(tmp_path):
+    def run(name, policy=None):
+        return solve_many(counting_problems(40), policy or Counting(), Spotting(), tmp_path / name)
+
+    class Intruding(Counting):
+        def complete(self, prompts):
+            with pytest.raises(InputError, match="Another search is running"):
+                run("out")
+            return super().complete(prompts)
+
+    with files_up_to(5000), pytest.raises(OSError, match="too large"):
+        run("out")
+    assert not (tmp_path / "out" / "solutions.jsonl").exists()
+    resumed, whole = run("out", Intruding()), run("whole")
+    assert resumed.solutions == whole.solutions and 0 < resumed.generated_tokens < whole.generated_tokens

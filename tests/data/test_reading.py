@@ -1,6 +1,8 @@
 import gzip
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset, DatasetDict
 
@@ -248,3 +250,16 @@ def test_a_mapped_column_need_not_be_in_every_file(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [{"query": "A?", "steps": ["a"], "mc_scores": [1]}])
     write_jsonl(tmp_path / "b.jsonl", [raw_row([1], "B?")])
     assert list(load_rollouts(tmp_path, columns={"question": "query"})["question"]) == ["A?", "B?"]
+
+
+def test_files_that_would_be_misread_are_named(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\nQ?,1\n")
+    with pytest.raises(InputError, match="spreadsheet"):
+        load_problems(tmp_path / "a.csv")
+    row = {"question": "Q?", "steps": ["a"], "mc_scores": [1.0], "picture": "data:image/png;base64,AAAA"}
+    with pytest.raises(InputError, match="--column images=picture"):
+        load_rollouts(write_jsonl(tmp_path / "b.jsonl", [row]))
+    table = pa.Table.from_pylist([row | {"picture": None}]).replace_schema_metadata({"hf_bis_format_version": "99"})
+    pq.write_table(table, tmp_path / "c.parquet")
+    with pytest.raises(InputError, match="Upgrade hf_bis"):
+        load_rollouts(tmp_path / "c.parquet")

@@ -250,3 +250,14 @@ for config, split in {configs!r}.items():
 """
     )
     assert hub.repos[REPO].private
+
+
+def test_a_config_named_default_leaves_the_repo_one_default(hub, tmp_path):
+    write_corpus(tmp_path / "corpus")
+    hub.run("""
+        from datasets import load_dataset
+        from hf_bis import load_rollouts, push_dataset, select
+        select("corpus", 0.5).push_to_hub("me/subset")
+        push_dataset(load_rollouts("corpus"), "me/subset")
+        assert [len(load_dataset("me/subset", name, split="train")) for name in (None, "bis-50")] == [64, 32]
+    """)

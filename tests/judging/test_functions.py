@@ -185,3 +185,22 @@ def test_rows_as_users_hold_them(tmp_path):
 def test_results_beside_their_data_are_not_read_as_data(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [{"question": "Q?", "candidates": ["7"], "scores": [[0.5]], "answer": "7"}])
     assert [rerank(None, tmp_path, tmp_path / "out").accuracy for _ in range(2)] == [1, 1]
+
+
+def test_a_placeholder_is_no_gold_answer():
+    assert rerank(Scorer(), [Problem("Q?", ["1", "2"], answer="?")]).accuracy is None
+
+
+def test_a_scorers_threshold_counts_beside_settings_of_its_own():
+    (scorer := Scorer()).threshold, scorer.settings = 0.2, SimpleNamespace()
+    assert evaluate(scorer, [Problem("Q?", [["a", "b"]], step_labels=[[1, -1]])]).threshold == 0.2
+
+
+def test_a_broken_picture_or_a_run_that_cannot_be_compared_costs_no_score(tmp_path):
+    first, second = (Problem(question, [["a", "b"]], step_labels=[[1, -1]]) for question in "AB")
+    evaluate(Scorer(), [first], tmp_path / "first")
+    never = Scorer(before=pytest.fail)
+    with pytest.raises(InputError, match="cannot be paired"):
+        evaluate(never, [second], compare=tmp_path / "first")
+    with pytest.raises(InputError, match="broken"):
+        rerank(never, [first, Problem("Q?", ["a"], [png()[:-40]])], tmp_path / "second")

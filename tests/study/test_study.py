@@ -4,13 +4,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hf_bis import InputError, ProcessRewardModel, run_study
-from hf_bis.study.demo import run_demo
+from hf_bis import InputError, ProcessRewardModel, load_problems, run_study, solve_many
+from hf_bis.study.demo import careless_solver, run_demo
 from hf_bis.study.features import step_features
 from hf_bis.study.material import prepare_material
 from hf_bis.study.probe import Probe
 from hf_bis.study.testbed import make_testbed
-from tests.samples import write_corpus
+from tests.samples import flat, write_corpus
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_the_grid_resumes_and_refuses_another_study(testbed, backbone_folder, tm
         ("random", 48),
         ("full", 192),
     ]
-    assert records[0].keys() == {"strategy", "fraction", "seed", "overall_f1", "auc", "rollouts", "tokens"}
+    assert records[0].keys() == {"strategy", "fraction", "seed", "overall_f1", "auc", "rollouts", "tokens", "subset"}
     assert (tmp_path / "out" / "figure.png").is_file()
     with pytest.raises(InputError, match="other labels"):
         run_study(*testbed, output=tmp_path / "out", labels="soft", **options)
@@ -111,5 +111,21 @@ def test_the_demo_runs_end_to_end_on_a_tiny_backbone(backbone_folder, tmp_path):
     result = run_demo(tmp_path, print, backbone=backbone_folder("idefics3"), questions=4)
     figures = json.loads((tmp_path / "results.json").read_text())
     assert figures.keys() == {"step_auc", "best_of_n_accuracy", "random_accuracy", "oracle_accuracy"}
+    (solved,) = tmp_path.glob("solutions-*")
+    problems, model = load_problems(solved), ProcessRewardModel.from_pretrained(tmp_path / "model")
+    for problem, scores in zip(problems, model.score_many(problems), strict=True):
+        assert flat(problem.step_scores) == pytest.approx(flat(scores), abs=1e-4)
+    untrained = ProcessRewardModel.from_backbone(backbone_folder("idefics3"))
+    assert flat(next(untrained.score_many(problems[-1:]))) != pytest.approx(flat(scores), abs=1e-4)
+    solver = careless_solver(1, 0)
+    assert figures["best_of_n_accuracy"] == solve_many(solver.problems, solver, model, method="best-of-n").accuracy
     assert figures["random_accuracy"] < figures["oracle_accuracy"] and "The answer is" in str(result)
     assert [line.split()[0] for line in str(result).splitlines()[-3:]] == ["best-of-n", "adaptive", "beam"]
+
+
+def test_an_edited_strategy_is_run_again(testbed, backbone_folder, tmp_path):
+    def tokens(strategy):
+        options = {"backbone": backbone_folder("qwen2_5_vl"), "fractions": [0.25], "seeds": [0], "output": tmp_path}
+        return run_study(*testbed, strategies={"mine": strategy}, **options).runs[0].tokens
+
+    assert tokens(lambda row: len(str(row["steps"]))) != tokens(lambda row: -len(str(row["steps"])))

@@ -264,3 +264,13 @@ def test_another_models_uncertainties_do_not_stay_beside_new_scores(trained, tin
     rows = Dataset.from_list([{"question": "Q?", "candidates": CANDIDATES[:2]}]).map(trained[0].add_scores)
     for batched in (False, True):
         assert rows.map(tiny("llama").add_scores, batched=batched)[0]["step_uncertainties"] is None
+
+
+def test_unsampled_rollouts_are_named_or_counted_as_one_sample(tiny, tmp_path):
+    def loss(samples, **options):
+        rows = [*ROWS[:2], ROWS[2] | {"steps": ["a", "b"], "mc_scores": [1.0, 0.0], "mc_samples": [samples] * 2}]
+        rows = [row | {"mc_samples": [each or samples for each in row["mc_samples"]]} for row in rows]
+        return trainer_of(tiny("llama", head="beta-binomial"), tmp_path, rows, **options).train().training_loss
+
+    with pytest.warns(UserWarning, match="1 of the rollouts have no samples"):
+        assert loss(0) != loss(1) == loss(0, count_unsampled=True)

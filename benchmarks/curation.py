@@ -99,7 +99,9 @@ def time_python(corpus: Path) -> None:
             "select(scored).summary": lambda: select(scored, 0.25).summary,
             "select(shuffled).dataset": lambda: select(shuffled, 0.25).dataset,
         }
-        once = {
+        ways |= {
+            "filter(bis_filter)": lambda: rollouts.filter(bis_filter(rollouts, 0.25)),
+            "filter that keeps all": lambda: rollouts.filter(lambda _: True),
             "filter(bis_filter, batched=True)": lambda: rollouts.filter(bis_filter(rollouts, 0.25), batched=True),
             "select(stream).dataset": lambda: select(load_rollouts(corpus, streaming=True), 0.25).dataset,
             "select(deduplicate=True)": lambda: select(rollouts, 0.25, deduplicate=True),
@@ -109,7 +111,7 @@ def time_python(corpus: Path) -> None:
                 Path(datasets.config.HF_DATASETS_CACHE, "a.html")
             ),
         }
-        for name, spent in (side_by_side(ways, 3) | side_by_side(once, 1)).items():
+        for name, spent in side_by_side(ways, 3).items():
             print(f"{name}: {spent:.2f} s")
 
 

@@ -93,6 +93,7 @@ def test_results_are_strict_json(data):
         "step_scores": [0.5, None],
         "steps": [],
         "first_doubtful": None,
+        "uncertainties": None,
     }
 
 

@@ -172,7 +172,7 @@ def _tiles(image):
 
 def _internvl(folder, *, marker=False, qwen=False):
     """A function from turns and images to logits and ids, and one from a token to its id."""
-    model = write_original(folder, marker, [line for text in _TEXTS for line in text.split("\n")], pieces=380)
+    model = write_original(folder, marker, [line for text in _TEXTS for line in text.split("\n")], pieces=400)
     if qwen:
         (folder / "tokenizer.model").unlink()
         tokenizer = _qwen_tokenizer(folder, ["<img>", "</img>", "<IMG_CONTEXT>", "<quad>"])

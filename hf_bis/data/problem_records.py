@@ -53,6 +53,8 @@ def parse_question(record: Record, columns: ColumnMap | None = None) -> Problem:
     cells = _Cells(record, columns)
     question, images = cells.get("question"), cells.get("images")
     if question is None and cells.names["question"]:
+        if empty := next((name for name in cells.names["question"] if name in record), None):
+            raise ValueError(f"no question: the column {empty!r} is empty.")
         raise ValueError(f"no question among the columns {some_of(record)}. Pass --column question=COLUMN.")
     if images is None and cells.names["images"]:
         # As MMMU names them.

@@ -95,6 +95,8 @@ def test_what_would_be_misread_is_refused(tmp_path):
         load_problems(
             write_jsonl(tmp_path / "b.jsonl", LAYOUTS["steps per row"]), columns={"candidates": "parsed_steps"}
         )
+    with pytest.raises(InputError, match="the column 'question' is empty"):
+        load_problems(write_jsonl(tmp_path / "c.jsonl", [{"question": "", "completions": TEXTS}]))
     with pytest.raises(InputError, match="not its position"):
         rerank(Scorer(), [ASKED | {"answer": 1, "choices": ["six", "five"], "completions": TEXTS}])
     with pytest.raises(InputError, match="between 0 and 1"):

@@ -105,3 +105,10 @@ def test_top_k_computes_fewer_tokens(tiny):
     everything = sum(counts)
     assert model.rank("Q?", candidates, rule="min", top_k=1)[0].index == best.index
     assert sum(counts) - everything < 0.7 * everything
+
+
+def test_top_k_lets_short_problems_share_a_pass(tiny):
+    model = tiny("llama")
+    problems, counts = [Problem(f"{n}?", [["a", "b"], ["c"]]) for n in range(8)], computed_tokens(model)
+    assert all(len(each) == 1 for each in model.rank_many(problems, top_k=1))
+    assert len(counts) == 1

@@ -172,7 +172,7 @@ def test_threads_get_the_results_of_one(tiny, family):
         return [
             lambda: flat(model.score("Q?", candidates, images=images, token_budget=60)),
             lambda: flat(flat(next(model.hidden_states([Problem("Q?", candidates, images)])))),
-            lambda: model.rank("Q?", candidates, images=images, top_k=1)[0].step_scores,
+            lambda: model.rank("Q?", candidates, images=images, top_k=1, token_budget=20)[0].step_scores,
             lambda: flat(shared.score(candidates)),
         ][number % 4]()
 

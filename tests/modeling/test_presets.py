@@ -46,7 +46,7 @@ def test_scores_equal_the_published_recipe_however_they_are_computed(published, 
         [growing.score([each[:1]]) and growing.score([each])[0] for each in CANDIDATES],
     ):
         assert flat(found) == pytest.approx(flat(expected), abs=1e-4)
-    (best,) = model.rank(QUESTION, CANDIDATES, images=images, rule="min", top_k=1)
+    (best,) = model.rank(QUESTION, CANDIDATES, images=images, rule="min", top_k=1, token_budget=60)
     assert best.score == pytest.approx(max(map(min, expected)), abs=1e-4)
 
 

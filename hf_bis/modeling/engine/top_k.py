@@ -25,7 +25,7 @@ def ranking_scores(
     """For each problem, step scores that give the same first `top_k` places as all would. Skipped steps are NaN."""
     # Under `last`, no step but the last bounds anything.
     places = (top_k or 0) if rule != "last" and runner.engine.family.sharing == "packed" else 0
-    for stops_early, some in groupby(encoded, lambda each: 0 < places < len(each[1].rollouts)):
+    for stops_early, some in groupby(encoded, lambda each: _can_skip_steps(runner, each[1], places)):
         if not stops_early:
             yield from (list(map(to_scores, outputs)) for outputs in run_problems(runner, some))
             continue
@@ -33,6 +33,17 @@ def ranking_scores(
             with problem.named_errors():
                 scores = _contenders_scores(runner, group, to_scores, rule, places)
             yield scores
+
+
+def _round_tokens(runner: Runner) -> int:
+    is_cpu = runner.engine.backbone.device.type == "cpu"
+    return min(_CPU_ROUND_TOKENS if is_cpu else _GPU_ROUND_TOKENS, runner.token_budget)
+
+
+def _can_skip_steps(runner: Runner, group: EncodedGroup, top_k: int) -> bool:
+    """A problem that fits in one round is scored whole in any case, so it had better share a pass with others."""
+    tokens = sum(len(each.ids) - len(group.prefix.ids) for each in group.rollouts)
+    return 0 < top_k < len(group.rollouts) and tokens > _round_tokens(runner)
 
 
 def _contenders_scores(
@@ -56,6 +67,6 @@ def _contenders_scores(
         score_beginnings,
         rule=rule,
         top_k=top_k,
-        round_tokens=min(_CPU_ROUND_TOKENS if device.type == "cpu" else _GPU_ROUND_TOKENS, runner.token_budget),
+        round_tokens=_round_tokens(runner),
         open_tokens=session.cache.max_tokens - prefix_tokens,
     )

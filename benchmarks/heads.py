@@ -24,7 +24,6 @@ from hf_bis.study.solver import Solver
 from hf_bis.study.task import make_rollouts
 
 HEADS = {"hard": {}, "soft": {"labels": "soft"}, "beta-binomial": {"head": "beta-binomial"}}
-OWN_ENDING = "beta-binomial, unsampled steps as one sample"
 
 
 def calibration_error(scores: Any, truths: Any) -> float:
@@ -57,10 +56,6 @@ def run(seed: int, backbone: Path) -> dict[str, dict[str, float]]:
         with tempfile.TemporaryDirectory() as folder:
             rows = annotate(solver.problems, solver, folder, seed=seed, **WAYS[way]).dataset
             found |= {f"{way}, {name}": figures(rows, seed, backbone, own) for name, own in HEADS.items()}
-            if way == "fast":
-                found[f"{way}, {OWN_ENDING}"] = figures(
-                    rows, seed, backbone, HEADS["beta-binomial"] | {"count_unsampled": True}
-                )
     return found
 
 

@@ -60,21 +60,43 @@ def cached_prefix_scores(model: ProcessRewardModel, problem: Problem, batch_size
 
     A CPU is fastest on one candidate at a time, without padding, and a GPU on a batch.
     """
-    settings, backbone = model.settings, model.backbone
-    text = prompt(model, problem.question, [""], len(problem.images)).removesuffix(" <prm>")
-    images = {"images": [[load_image(image) for image in problem.images]]} if problem.images else {}
-    inputs = model.processor(text=[text], **images, add_special_tokens=False, return_tensors="pt").to(backbone.device)
-    cache = backbone(**inputs, use_cache=True, logits_to_keep=1).cache
-    tokenizer, scores = getattr(model.processor, "tokenizer", model.processor), []
+    cache, scores = _question_cache(model, problem), []
     texts = [" " + "\n\n".join(f"{step.strip()}<prm>" for step in steps) for steps in problem.steps]
     for start in range(0, len(texts), batch_size):
-        options = {"padding": True, "padding_side": "right", "add_special_tokens": False, "return_tensors": "pt"}
-        ids = tokenizer(texts[start : start + batch_size], **options).input_ids.to(backbone.device)
-        is_marker, own = ids == settings.marker_id, copy.deepcopy(cache)
-        if len(ids) > 1:
-            own.reorder_cache(torch.zeros(len(ids), dtype=torch.long))
-        kept = is_marker.any(dim=0).nonzero()[:, 0]
-        logits = backbone(input_ids=ids, cache=own, use_cache=True, logits_to_keep=kept).logits[is_marker[:, kept]]
-        found = (logits[:, settings.yes_id] - logits[:, settings.no_id]).float().sigmoid()
-        scores += [each.tolist() for each in found.split(is_marker.sum(dim=1).tolist())]
+        scores += _continued(model, cache, texts[start : start + batch_size])[1]
     return scores
+
+
+@torch.no_grad()
+def lasting_cache_scores(model: ProcessRewardModel, rounds: Sequence[Problem]) -> list[list[float]]:
+    """The strongest baseline for a search: each candidate goes on from the cache of its longest beginning so far."""
+    kept: dict[tuple[str, ...], tuple[Any, list[float]]] = {(): (_question_cache(model, rounds[0]), [])}
+    candidates = [tuple(steps) for each in rounds for steps in each.steps]
+    for steps in dict.fromkeys(candidates):
+        known = max(count for count in range(len(steps)) if steps[:count] in kept)
+        cache, before = kept[steps[:known]]
+        text = ("\n\n" if known else " ") + "\n\n".join(f"{step.strip()}<prm>" for step in steps[known:])
+        cache, (scores,) = _continued(model, cache, [text])
+        kept[steps] = cache, before + scores
+    return [kept[steps][1] for steps in candidates]
+
+
+def _question_cache(model: ProcessRewardModel, problem: Problem) -> Any:
+    text = prompt(model, problem.question, [""], len(problem.images)).removesuffix(" <prm>")
+    images = {"images": [[load_image(image) for image in problem.images]]} if problem.images else {}
+    inputs = model.processor(text=[text], **images, add_special_tokens=False, return_tensors="pt").to(model.device)
+    return model.backbone(**inputs, use_cache=True, logits_to_keep=1).cache
+
+
+def _continued(model: ProcessRewardModel, cache: Any, texts: list[str]) -> tuple[Any, list[list[float]]]:
+    """A copy of the cache that has the texts too, and their scores."""
+    settings, tokenizer = model.settings, getattr(model.processor, "tokenizer", model.processor)
+    options = {"padding": True, "padding_side": "right", "add_special_tokens": False, "return_tensors": "pt"}
+    ids = tokenizer(texts, **options).input_ids.to(model.device)
+    is_marker, own = ids == settings.marker_id, copy.deepcopy(cache)
+    if len(ids) > 1:
+        own.reorder_cache(torch.zeros(len(ids), dtype=torch.long))
+    kept = is_marker.any(dim=0).nonzero()[:, 0]
+    logits = model.backbone(input_ids=ids, cache=own, use_cache=True, logits_to_keep=kept).logits[is_marker[:, kept]]
+    found = (logits[:, settings.yes_id] - logits[:, settings.no_id]).float().sigmoid()
+    return own, [each.tolist() for each in found.split(is_marker.sum(dim=1).tolist())]

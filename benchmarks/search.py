@@ -108,8 +108,8 @@ class Watched:
 
 
 def beam(options: argparse.Namespace) -> None:
-    """Time in the reward model for one beam search, and for the same candidates scored from their start each time."""
-    from benchmarks.plain_model import cached_prefix_scores, plain_scores
+    """Time in the reward model for one beam search, and for the same candidates scored in other ways."""
+    from benchmarks.plain_model import lasting_cache_scores, plain_scores
     from benchmarks.solutions import distinct_solutions, smolvlm, with_tiles
 
     model = smolvlm(options.tiles)
@@ -121,8 +121,11 @@ def beam(options: argparse.Namespace) -> None:
     rounds = [Problem(problem.question, candidates, problem.images) for candidates, _ in watched.calls]
     ours = np.concatenate([own for _, scores in watched.calls for own in scores])
     print(f"{len(rounds)} rounds of 4 candidates, {options.tiles} tiles: hf_bis {watched.seconds:.1f} s")
-    for name, way in {"search-and-learn's way": plain_scores, "a cached prefix": cached_prefix_scores}.items():
-        seconds, scores = timed(lambda way=way: [own for each in rounds for own in way(model, each)])
+    for name, way in {
+        "a cache that lasts": lambda: lasting_cache_scores(model, rounds),
+        "search-and-learn's way": lambda: [own for each in rounds for own in plain_scores(model, each)],
+    }.items():
+        seconds, scores = timed(way)
         worst = np.abs(np.concatenate(scores) - ours).max()
         print(f"{name}: {seconds:.1f} s ({seconds / watched.seconds:.1f}x); scores differ by at most {worst:.0e}")
 

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from hf_bis import Problem, ProcessRewardModel, load_image, load_problems
-from hf_bis.modeling.engine.sessions import PackedSession
+from hf_bis.modeling.engine.sessions import Outputs, PackedSession
 
 BACKBONE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -70,11 +70,12 @@ def recorded_scores(model: ProcessRewardModel, problem: Problem) -> Iterator[lis
     ]
     compute = PackedSession.outputs
 
-    def answer(session: PackedSession, group: Any) -> list[np.ndarray]:
-        compute(session, group)
+    def answer(session: PackedSession, asked: Any) -> Outputs:
+        compute(session, asked)
+        ((number, (_, group)),) = asked.items()
         shares = [np.array([recorded[key] for key in beginnings(each)]) for each in group.rollouts]
         with np.errstate(divide="ignore"):
-            return [np.log(np.stack([each, 1 - each], axis=1)) for each in shares]
+            return {number: [np.log(np.stack([each, 1 - each], axis=1)) for each in shares]}
 
     with mock.patch.object(PackedSession, "outputs", answer):
         yield scores

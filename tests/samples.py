@@ -190,3 +190,10 @@ class Counting:
 
 def counting_problems(count=6, **fields):
     return [Problem(f"Count to three, number {number}.", answer=3, **fields) for number in range(count)]
+
+
+def computed_tokens(model):
+    """A list that gets the tokens of each pass."""
+    counts = []
+    model.backbone.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
+    return counts

@@ -1,4 +1,5 @@
 import configparser
+import inspect
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from benchmarks.stand_in import StandIn
+from hf_bis import annotate, evaluate, rerank, select, solve_many
+from hf_bis.cli.main import cli
 from hf_bis.training.recipe import make_arguments, read_settings
 from tests.conftest import ROOT
 from tests.samples import Spotting, served, write_corpus, write_jsonl
@@ -90,3 +93,15 @@ def test_recipes_are_valid(path, tmp_path):
     recipe, settings = read_settings(path, {"output-dir": str(tmp_path)})
     assert make_arguments(settings).learning_rate in (1e-5, 1e-4)
     assert recipe.backbone in (path.parent / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("command", "function"),
+    [("annotate", annotate), ("select", select), ("eval", evaluate), ("rerank", rerank), ("solve", solve_many)],
+)
+def test_a_command_has_the_defaults_of_its_function(command, function):
+    defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    options = [each for each in cli.commands[command].params if isinstance(defaults.get(each.name), str | int | float)]
+    stated = {each.name: each.default[0] if each.multiple else each.default for each in options}
+    stated = {name: value for name, value in stated.items() if isinstance(value, str | int | float)}
+    assert stated and stated == {name: defaults[name] for name in stated}

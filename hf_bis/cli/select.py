@@ -27,7 +27,7 @@ def _kept_columns(_context: Any, _option: Any, names: str | None) -> list[str] |
 @click.option("--exclude", metavar="BENCHMARK", multiple=True, help="Leave out its questions. Repeatable.")
 @click.option("--deduplicate", is_flag=True, help="Leave out exact copies of a rollout.")
 @click.option("--labels", type=click.Choice(["hard", "soft"]), default="hard", help="Labels in the mmprm format.")
-@click.option("--label-threshold", type=float, default=0.0, help="A hard label is 1 above this MC score.")
+@click.option("--label-threshold", type=float, default=0.0, help="For mmprm and stepwise: 1 above this MC score.")
 @reading_options
 @click.option("--keep-columns", metavar="A,B|all", callback=_kept_columns, help="Further columns to keep.")
 @click.option("--streaming", is_flag=True, default=None, help="Read a Hub dataset twice instead of downloading it.")

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from hf_bis.answers.steps import Candidate
 from hf_bis.data.messages import Messages
 from hf_bis.data.problems import Problem
+from hf_bis.data.step_scores import discounted
 from hf_bis.errors import InputError, check_choice
 from hf_bis.images.inputs import ImageInput
 from hf_bis.io.atomic import StrPath
@@ -29,10 +30,10 @@ from hf_bis.modeling.devices import default_device
 from hf_bis.modeling.engine.forward import Engine
 from hf_bis.modeling.engine.inference import encode_problems, run_problems
 from hf_bis.modeling.engine.runner import Runner
-from hf_bis.modeling.engine.top_k import ranking_scores
+from hf_bis.modeling.engine.top_k import TopK
 from hf_bis.modeling.fingerprints import loaded_fingerprint
 from hf_bis.modeling.heads import install_head
-from hf_bis.modeling.incremental import IncrementalScorer
+from hf_bis.modeling.incremental import IncrementalPool, IncrementalScorer
 from hf_bis.modeling.memory import TokenBytes, incremental_room, scoring_budget
 from hf_bis.modeling.opening import Opener, full_name
 from hf_bis.modeling.published_formats import PROMPT_FORMATS
@@ -223,10 +224,11 @@ class ProcessRewardModel:
         """
         return IncrementalScorer(self, Problem.of(question, [], images), max_memory, token_budget)
 
-    def incremental_room(self) -> tuple[int, int]:
-        """How many incremental scorers fit the memory side by side, and the `max_memory` of each."""
+    def incremental_pool(self) -> IncrementalPool:
+        """What `incremental` does, for as many questions as fit the memory side by side."""
         stock = self.engine.backbone
-        return incremental_room(TokenBytes.of(stock.config, stock.dtype), 2 * self.settings.max_length, stock.device)
+        sizes = TokenBytes.of(stock.config, stock.dtype)
+        return IncrementalPool(self, *incremental_room(sizes, 2 * self.settings.max_length, stock.device))
 
     def rank(
         self,
@@ -267,12 +269,12 @@ class ProcessRewardModel:
         check_discount(discount, self)
         problems, runner = list(problems), self.runner(token_budget)
         encoded = encode_problems(self.prompt_format, problems, on_overflow)
-        # Stopping early keeps no uncertainties.
-        scores = ranking_scores(runner, encoded, self.head.scores, rule, None if self.has_uncertainty else top_k)
+        top = TopK(top_k or 0, rule, lambda outputs: discounted(self.head.scores(outputs), discount))
+        scores = [list(map(self.head.scores, each)) for each in top.outputs(runner, encoded)]
         threshold = self.settings.threshold
         return [
             Ranking(rank_scores(own, problem.steps, rule=rule, threshold=threshold, discount=discount)[:top_k])
-            for problem, own in zip(problems, list(scores), strict=True)
+            for problem, own in zip(problems, scores, strict=True)
         ]
 
     def hidden_states(self, problems: Iterable[Problem]) -> Iterator[list[np.ndarray]]:

@@ -1,26 +1,26 @@
 """Finds the best candidates without scoring every step of the others."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from itertools import accumulate
 
 from hf_bis.ranking.rules import Rule, candidate_score
 
-# Given how many leading steps of which candidates are wanted, their scores in the same order.
-ScoreBeginnings = Callable[[dict[int, int]], Sequence[Sequence[float]]]
+# It yields how many leading steps of which candidates it wants, and gets their scores in the same order. Its last
+# round wants nothing.
+Rounds = Generator[dict[int, int], Sequence[Sequence[float]], None]
 
 
-def score_contenders(
+def contenders_rounds(
     steps: Sequence[Sequence[Hashable]],
     tokens: Sequence[Sequence[int]],
-    score_beginnings: ScoreBeginnings,
     *,
     rule: Rule,
     top_k: int,
     round_tokens: int,
     open_tokens: int,
-) -> list[list[float]]:
-    """Step scores whose ranking has the same first `top_k` places as that of all scores. Skipped steps are NaN.
+) -> Rounds:
+    """Asks for enough step scores that, with NaN for the rest, the first `top_k` places are those of all scores.
 
     Every rule rises with each step's score, so a candidate's best possible score is the one with 1 for each step that
     is not scored yet. Each round extends the candidates for which that is highest.
@@ -28,7 +28,6 @@ def score_contenders(
     Args:
         steps: Each candidate's steps. Candidates that begin alike share those scores.
         tokens: The length of each step. Steps without one cannot be scored, and stay NaN.
-        score_beginnings: Scores a round.
         rule: How step scores combine.
         top_k: How many places must be right.
         round_tokens: The new tokens that make a round worth its overhead.
@@ -38,27 +37,25 @@ def score_contenders(
     sizes = list(map(sum, tokens))
     known: dict[int, float] = {}
 
-    def scores_of(index: int, unknown: float) -> list[float]:
-        return [known.get(step, unknown) for step in paths[index]] + [math.nan] * (
-            len(steps[index]) - len(paths[index])
-        )
-
     def best_place(index: int) -> tuple[float, bool, int]:
-        return -candidate_score(scores_of(index, 1.0), rule), not steps[index], index
+        scores = [known.get(step, 1.0) for step in paths[index]] + [math.nan] * (len(steps[index]) - len(paths[index]))
+        return -candidate_score(scores, rule), not steps[index], index
 
-    contenders = list(range(len(steps)))
+    contenders, asked = list(range(len(steps))), dict[int, int]()
     while True:
         places = {index: best_place(index) for index in contenders}
         finished = {index for index in contenders if not paths[index] or paths[index][-1] in known}
         if len(leaders := sorted(places[index] for index in finished)) >= top_k:
             contenders = [index for index in contenders if places[index] <= leaders[top_k - 1]]
-        unfinished = [index for index in contenders if index not in finished]
-        if not unfinished:
-            return [scores_of(index, math.nan) for index in range(len(steps))]
-        fitting = sum(total <= open_tokens for total in accumulate(sizes[index] for index in unfinished))
-        order = sorted(unfinished[: max(fitting, 1)], key=places.__getitem__)
-        wanted = _next_round(order, paths, tokens, set(known), round_tokens)
-        for index, scores in zip(wanted, score_beginnings(wanted), strict=True):
+        if unfinished := [index for index in contenders if index not in finished]:
+            fitting = sum(total <= open_tokens for total in accumulate(sizes[index] for index in unfinished))
+            order = sorted(unfinished[: max(fitting, 1)], key=places.__getitem__)
+            wanted = _next_round(order, paths, tokens, set(known), round_tokens)
+        else:
+            # A winner may have had its last steps from another candidate.
+            wanted = {index: len(paths[index]) for index in contenders if asked.get(index, 0) < len(paths[index])}
+        asked |= wanted
+        for index, scores in zip(wanted, (yield wanted), strict=True):
             for step, score in zip(paths[index], scores, strict=False):
                 known.setdefault(step, score)
 

@@ -65,11 +65,17 @@ class Selection(Subset):
             path: A `.parquet`, `.jsonl` or `.jsonl.gz` file.
             format: `hf-bis` for rollout rows, `mmprm` for the paper's authors' trainer, or `stepwise` for TRL.
             labels: For mmprm, `hard` writes 0 and 1 and `soft` the MC scores.
-            label_threshold: A hard label is 1 when the MC score is above this.
+            label_threshold: For mmprm and stepwise, a hard label is 1 when the MC score is above this.
             embed_images: Put the pictures into the file, which then works anywhere. Otherwise none is opened.
         """
         output = Output(output_path(path), format, labels, label_threshold, embed_images)
         self._refuse_overwriting(output.path)
+        if format == "hf-bis" and (labels != "hard" or label_threshold):
+            warnings.warn(
+                "The hf-bis format holds MC scores and no labels. Give labels and label_threshold (--labels, "
+                "--label-threshold) to training.",
+                stacklevel=2,
+            )
         pool, rows, recipe = self._shown()
         parts = [partial(_in_format, part, format, recipe) for part in pool.parts(rows, opened=embed_images)]
         # Declaring the features makes `datasets` open a Parquet file's pictures, so it must hold them all.

@@ -14,7 +14,7 @@ from hf_bis.images.inputs import data_in
 from hf_bis.images.pictures import MAX_PIXELS, check_image, open_image, padded_size
 from hf_bis.ranking.ranking import rank_scores
 from hf_bis.ranking.rules import Rule, finite_score
-from hf_bis.ranking.scorers import Scores
+from hf_bis.ranking.scorers import OnOverflow, Scores
 from hf_bis.serving.limits import Limits
 
 # Pillow hands some other formats to outside programs.
@@ -81,7 +81,7 @@ class RerankRequest(BaseModel):
     return_documents: bool | None = Field(True, description="Whether results repeat their text and steps.")
     rule: Rule = Field("mean", description="How step scores combine into relevance_score.")
     discount: float = Field(0, ge=0, description="Step scores count less by this many times their uncertainty.")
-    on_overflow: Literal["error", "nan"] = Field("error", description="With nan, steps past the length limit are null.")
+    on_overflow: OnOverflow = Field("error", description="With nan, steps past the length limit are null.")
 
 
 class Result(BaseModel):

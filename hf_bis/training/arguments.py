@@ -39,7 +39,6 @@ class PRMTrainingArguments(TrainingArguments):
     labels: str = _option("hard", "hard: 1 above label_threshold, else 0. soft: the MC score itself.")
     label_threshold: float = _option(0.0, "A step is right when its MC score is above this.")
     evidence_weight: float = _option(0.05, "For the beta-binomial head: the penalty on being sure and wrong.")
-    count_unsampled: bool = _option(False, "For that head: a step with no samples counts as one, with its score.")
     freeze_vision_tower: bool = _option(True, "Train only the projector and the language model.")
     lora_rank: int | None = _option(None, "Train a LoRA adapter of this rank instead of all weights.")
     lora_alpha: int | None = _option(None, "The adapter's scale. Default twice the rank.")

@@ -119,7 +119,7 @@ def label_targets(problem: Problem) -> list[list[float]]:
     return [[(label + 1) / 2 if label else np.nan for label in labels] for labels in problem.step_labels or ()]
 
 
-def count_targets(row: dict[str, Any], count_unsampled: bool) -> np.ndarray:
-    """A rollout's successes and samples, shape (steps, 2). A step that was never sampled has one, or no loss."""
-    samples = np.array([each or (1 if count_unsampled else np.nan) for each in row["mc_samples"]], float)
+def count_targets(row: dict[str, Any]) -> np.ndarray:
+    """A rollout's successes and samples, shape (steps, 2). An unsampled step has one: its solution's own ending."""
+    samples = np.maximum(row["mc_samples"], 1.0)
     return np.stack([np.round(np.array(row["mc_scores"]) * samples), samples], axis=1)

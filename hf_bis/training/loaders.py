@@ -23,7 +23,6 @@ class TrainingBatches:
     collator: Collator
     soft: bool
     label_threshold: float
-    count_unsampled: bool
 
     def __len__(self) -> int:
         return len(self.rows.rows)
@@ -32,9 +31,7 @@ class TrainingBatches:
         groups = group_by_prompt(placed_rows(self.rows.pool.shown, positions))
         problems = [problem_of(group, self.label_threshold) for group in groups]
         if self.collator.counts:
-            return self.collator(
-                problems, [[count_targets(row, self.count_unsampled) for row in group] for group in groups]
-            )
+            return self.collator(problems, [[count_targets(row) for row in group] for group in groups])
         if self.soft:
             return self.collator(problems, [[row["mc_scores"] for row in group] for group in groups])
         return self.collator(problems, list(map(label_targets, problems)))
@@ -81,7 +78,7 @@ class BatchLoader:
 
 def training_loader(rows: TrainingRows, collator: Collator, args: PRMTrainingArguments) -> BatchLoader:
     """This process's share of each update."""
-    batches = TrainingBatches(rows, collator, args.labels == "soft", args.label_threshold, args.count_unsampled)
+    batches = TrainingBatches(rows, collator, args.labels == "soft", args.label_threshold)
     groups = rows.questions if args.group_by_question else rows.rows
     return _loader(batches, rows.rows, groups, args.rollouts_per_update, args.gradient_accumulation_steps, args)
 

@@ -19,19 +19,8 @@ from hf_bis.training.run_record import adapter_arguments
 _FIXED = (
     *("learning_rate", "weight_decay", "optim", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("lr_scheduler_type", "warmup_steps", "lora_rank", "lora_alpha", "freeze_vision_tower"),
-    *(
-        "labels",
-        "label_threshold",
-        "evidence_weight",
-        "count_unsampled",
-        "rollouts_per_update",
-        "group_by_question",
-        "seed",
-        "data_seed",
-    ),
+    *("labels", "label_threshold", "evidence_weight", "rollouts_per_update", "group_by_question", "seed", "data_seed"),
 )
-
-
 _FIXED_IN_ADAPTER = ("target_modules", "modules_to_save", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
 
 
@@ -70,7 +59,10 @@ def _check_same_run(checkpoint: Path, model: ProcessRewardModel, record: dict[st
         return
     settings = read_settings(checkpoint / SETTINGS_FILE)
     stored = settings.training
-    arguments = stored.get("arguments", {})
+    arguments, written = stored.get("arguments", {}), json.loads((checkpoint / SETTINGS_FILE).read_bytes())
+    # Version 1 wrote nothing for a data_seed of 0.
+    if written["format_version"] == 1 and record["arguments"].get("data_seed") == 0:
+        arguments.setdefault("data_seed", 0)
     adapter = PeftConfig.from_pretrained(str(checkpoint)) if (checkpoint / ADAPTER_FILE).is_file() else None
     arguments |= adapter_arguments(adapter) if adapter else {}
     changed = [name for name in _FIXED if arguments.get(name) != record["arguments"].get(name)]
@@ -82,10 +74,7 @@ def _check_same_run(checkpoint: Path, model: ProcessRewardModel, record: dict[st
     if adapter and isinstance(model.backbone, PeftModel):
         changed += _differences(adapter, model.backbone.active_peft_config)
     # Version 1 does not say.
-    quantization = json.loads((checkpoint / SETTINGS_FILE).read_bytes()).get(
-        "quantization", model.settings.quantization
-    )
-    if quantization != model.settings.quantization:
+    if written.get("quantization", model.settings.quantization) != model.settings.quantization:
         changed.append("load_in_4bit")
     # Version 1 has only the digest.
     then = {"digest": None, "content": record["data"]["content"]} | stored.get("data", {})

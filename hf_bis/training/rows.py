@@ -14,6 +14,7 @@ from hf_bis.data.validation import count_reasons, describe_counts
 from hf_bis.errors import InputError
 from hf_bis.images.columns import image_parts
 from hf_bis.images.pictures import fingerprint, locate
+from hf_bis.io.arrow import single
 
 # Looking for more images than this would delay the start on a network file system.
 _IMAGES_CHECKED_FIRST = 20_000
@@ -65,25 +66,18 @@ def inspect_rollouts(dataset: Any) -> TrainingRows:
     return TrainingRows(pool, rows, profile.prompt[rows], has_images, digest, xxhash.xxh3_64_hexdigest(content))
 
 
-def check_has_counts(rows: TrainingRows, count_unsampled: bool) -> None:
+def check_has_counts(rows: TrainingRows) -> None:
     """Raise unless every step says how many samples its MC score is from, and some step has any."""
     advice = "The beta-binomial head learns from the counts behind MC scores. Add them, or train without that head."
-    total = unsampled = 0
+    has_any = False
     for table, positions in tables_at(rows.pool.shown, rows.rows):
-        for position, samples in zip(
-            positions, as_rollouts(table, positions)[0]["mc_samples"].to_pylist(), strict=True
-        ):
-            if samples is None or None in samples:
-                raise InputError(f"Row {position} of the dataset has no mc_samples. {advice}")
-            total, unsampled = total + sum(samples), unsampled + (not any(samples))
-    if not total:
+        samples = single(as_rollouts(table, positions)[0]["mc_samples"])
+        if samples.null_count or samples.flatten().null_count:
+            first = next(at for at, each in enumerate(samples.to_pylist()) if each is None or None in each)
+            raise InputError(f"Row {positions[first]} of the dataset has no mc_samples. {advice}")
+        has_any |= bool(np.any(samples.flatten()))
+    if not has_any:
         raise InputError(f"No step of the dataset was sampled: all mc_samples are 0. {advice}")
-    if unsampled and not count_unsampled:
-        warnings.warn(
-            f"{unsampled:,} of the rollouts have no samples, and teach this head nothing. After the method fast, those "
-            "are all the right ones, which makes a poor model; pass count_unsampled (--count-unsampled).",
-            stacklevel=4,
-        )
 
 
 def _check_images(dataset: Dataset, rows: np.ndarray) -> tuple[bool, list[tuple[int, int] | None]]:

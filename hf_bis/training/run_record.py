@@ -103,6 +103,8 @@ def describe_run(
     for name, default in defaults.items():
         value = actual.get(name, getattr(args, name, None))
         recorded = isinstance(value, int | float | Enum) or name in ("labels", *actual)
-        if recorded and not name.startswith(_NOT_RECORDED) and value != default and (value or default):
+        # `Trainer` turns many a default of None into False or 0, but 0 is a seed of its own.
+        is_set = value != default and (value or default or name == "data_seed")
+        if recorded and is_set and not name.startswith(_NOT_RECORDED):
             changed[name] = value.value if isinstance(value, Enum) else value
     return {"data": data, "arguments": changed}

@@ -33,7 +33,7 @@ def set_up_run(
     if rows and model.has_uncertainty:
         if args.labels != "hard":
             raise InputError("The beta-binomial head learns from counts; leave labels out.")
-        check_has_counts(rows, args.count_unsampled)
+        check_has_counts(rows)
     if rows:
         torch.manual_seed(args.seed)
         prepare_model(model, args, peft_config, has_images=rows.has_images)

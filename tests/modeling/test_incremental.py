@@ -1,21 +1,16 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.random_models import FAMILIES, PACKED, TEXT_ONLY
 from hf_bis import InputError, PRMTrainer, PRMTrainingArguments, Problem
+from hf_bis.modeling.incremental import IncrementalPool
 from hf_bis.ranking.rules import RULES
-from tests.samples import as_dataset, flat, picture, training_rows
+from tests.samples import as_dataset, computed_tokens, flat, picture, training_rows
 
 WORDS = ["a", "ab", "abc d", "A longer step than the window.", "ab c"]
-
-
-def computed_tokens(model):
-    """A list that gets the tokens of each pass."""
-    counts = []
-    model.backbone.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
-    return counts
 
 
 def images_for(family):
@@ -107,8 +102,46 @@ def test_top_k_computes_fewer_tokens(tiny):
     assert sum(counts) - everything < 0.7 * everything
 
 
-def test_top_k_lets_short_problems_share_a_pass(tiny):
-    model = tiny("llama")
-    problems, counts = [Problem(f"{n}?", [["a", "b"], ["c"]]) for n in range(8)], computed_tokens(model)
-    assert all(len(each) == 1 for each in model.rank_many(problems, top_k=1))
-    assert len(counts) == 1
+@pytest.mark.parametrize("repeats", [1, 30])
+def test_top_k_lets_problems_share_passes_and_each_keeps_its_own_picture(tiny, repeats):
+    model, candidates = tiny("qwen2_5_vl"), [[f"{n}{step}" * repeats for step in "abc"] for n in range(4)]
+    problems, counts = [Problem("Q?", candidates, [picture(n)]) for n in range(20)], computed_tokens(model)
+    alone = [model.rank("Q?", candidates, images=each.images, top_k=1)[0] for each in problems]
+    passes, tokens = len(counts), sum(counts)
+    together = [best for (best,) in model.rank_many(problems, top_k=1)]
+    assert len(counts) - passes < passes / 4 and sum(counts) == 2 * tokens
+    assert flat(each.step_scores for each in together) == pytest.approx(
+        flat(each.step_scores for each in alone), abs=1e-5
+    )
+    assert len({round(each.score, 5) for each in together}) > 10
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3", "gemma3"])
+@pytest.mark.parametrize("max_memory", [0, 30_000, 10**7])
+def test_questions_that_come_and_go_in_a_pool_never_see_each_others_pictures(tiny, family, max_memory):
+    model, rng, asked = tiny(family), random.Random(0), {}
+    pool = IncrementalPool(model, 3, max_memory, token_budget=200)
+    for turn in range(10):
+        for number in {0, 1, 2} - asked.keys():
+            asked[number] = Problem("Q?", [[]], [picture(3 * turn + number)])
+            pool.add(number, asked[number])
+        for number in (chosen := rng.sample(range(3), rng.randint(1, 3))):
+            grown = [rng.choice(asked[number].steps) + rng.choices(WORDS, k=rng.randint(0, 1)) for _ in range(3)]
+            asked[number] = replace(asked[number], candidates=grown)
+        problems = {number: asked[number] for number in chosen}
+        for found, expected in zip(pool.score(problems, "error"), model.score_many(problems.values()), strict=True):
+            assert flat(found) == pytest.approx(flat(expected), abs=1e-5)
+        assert pool.memory <= 3 * max_memory
+        if turn % 2:
+            pool.remove(chosen[0])
+            del asked[chosen[0]]
+
+
+def test_a_question_that_leaves_a_pool_makes_room(tiny):
+    pool, sizes = tiny("llama").incremental_pool(), set()
+    for number in range(10):
+        pool.add(number, problem := Problem("Q?", [["a", "b"]]))
+        pool.score({number: problem}, "error")
+        pool.remove(number)
+        sizes.add(pool.memory)
+    assert len(sizes) == 1

@@ -1,9 +1,10 @@
+import math
 import random
 
 import pytest
 
 from hf_bis import rank_scores
-from hf_bis.ranking.early_stopping import score_contenders
+from hf_bis.ranking.early_stopping import contenders_rounds
 from hf_bis.ranking.rules import RULES
 
 
@@ -18,13 +19,17 @@ def test_the_top_places_equal_those_of_all_scores_ties_included(rule):
             for own in steps
         ]
         top_k = rng.randint(1, 4)
-        found = score_contenders(
+        rounds = contenders_rounds(
             steps,
             [[3] * len(own) for own in steps],
-            lambda wanted, scores=scores: [scores[index][:count] for index, count in wanted.items()],
             rule=rule,
             top_k=top_k,
             round_tokens=rng.choice([1, 7, 100]),
             open_tokens=rng.choice([1, 20, 1000]),
         )
+        found, wanted = [[math.nan] * len(own) for own in steps], next(rounds)
+        while wanted:
+            for index, count in wanted.items():
+                found[index][:count] = scores[index][:count]
+            wanted = rounds.send([found[index][:count] for index, count in wanted.items()])
         assert rank_scores(found, rule=rule)[:top_k] == rank_scores(scores, rule=rule)[:top_k]

@@ -1,6 +1,8 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from datasets import Dataset, Image
@@ -8,12 +10,14 @@ from datasets import Dataset, Image
 from benchmarks.stand_in import StandIn
 from hf_bis import InputError, Problem, load_image, load_policy, load_problems, rerank, solve, solve_many
 from hf_bis.generation.policy import RefusedPrompt
+from hf_bis.modeling.incremental import IncrementalPool
 from hf_bis.serving.limits import Limits
 from tests.conftest import ROOT
 from tests.samples import (
     Counting,
     Scorer,
     Spotting,
+    computed_tokens,
     counting_problems,
     flat,
     picture,
@@ -141,16 +145,28 @@ def test_many_problems_are_in_flight_and_a_dying_server_loses_no_finished_one(tm
 
 @pytest.mark.parametrize("method", ["adaptive", "beam"])
 def test_only_as_many_problems_keep_their_keys_and_values_as_fit(tiny, method, monkeypatch):
-    import weakref
+    class Counted(IncrementalPool):
+        def add(self, number, problem):
+            super().add(number, problem)
+            counts.append(len(self._prefixes))
 
-    model, alive, counts = tiny("llama"), weakref.WeakSet(), []
-    expected, opening = solve_many(counting_problems(5), Counting(), model, method=method, n=4), model.incremental
-    monkeypatch.setattr(model, "incremental_room", lambda: (2, 1 << 20))
-    monkeypatch.setattr(
-        model, "incremental", lambda *a, **k: [alive.add(s := opening(*a, **k)), counts.append(len(alive)), s][2]
-    )
+    model, counts = tiny("llama"), []
+    expected = solve_many(counting_problems(5), Counting(), model, method=method, n=4)
+    monkeypatch.setattr(model, "incremental_pool", lambda: Counted(model, 2, 1 << 20))
     found = solve_many(counting_problems(5), Counting(), model, method=method, n=4)
     assert max(counts) == 2 and [each.steps for each in found.solutions] == [each.steps for each in expected.solutions]
+
+
+def test_beams_share_passes_and_find_what_each_finds_through_a_users_incremental_scorer(tiny):
+    model = tiny("llama")
+    own, counts = SimpleNamespace(score=model.score, incremental=model.incremental), computed_tokens(model)
+    apart = solve_many([replace(each, answer=None) for each in counting_problems(12)], Counting(), own, method="beam")
+    passes, tokens = len(counts), sum(counts)
+    together = solve_many(
+        [replace(each, answer=None) for each in counting_problems(12)], Counting(), model, method="beam"
+    )
+    assert [each.steps for each in together.solutions] == [each.steps for each in apart.solutions]
+    assert len(counts) - passes < passes / 2 and sum(counts) == 2 * tokens
 
 
 def test_the_command_writes_a_folder_that_moves_and_feeds_rerank(cli, saved_model, tmp_path):

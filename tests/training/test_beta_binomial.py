@@ -25,7 +25,16 @@ from hf_bis import (
 )
 from hf_bis.data.step_scores import UncertainScores
 from hf_bis.modeling.beta_binomial import summed_count_loss
-from tests.samples import Counting, as_dataset, counting_problems, flat, served, training_rows, write_jsonl
+from tests.samples import (
+    Counting,
+    as_dataset,
+    computed_tokens,
+    counting_problems,
+    flat,
+    served,
+    training_rows,
+    write_jsonl,
+)
 from tests.training.updates import SGD, with_counts
 
 ROWS = with_counts(training_rows(4, 3, images=lambda _: 0))
@@ -81,11 +90,11 @@ def test_the_trainers_loss_is_scipys_on_the_scores_and_uncertainties_that_users_
         ):
             total = mean * (1 - mean) / spread**2 - 1
             assert beta.std(mean * total, (1 - mean) * total) == pytest.approx(spread) and total != pytest.approx(4)
-            losses += [-betabinom.logpmf(round(share * samples), samples, mean * total, (1 - mean) * total)] * (
-                samples > 0
-            )
+            count = samples or 1
+            losses.append(-betabinom.logpmf(round(share * count), count, mean * total, (1 - mean) * total))
     output = trainer_of(model, tmp_path, **SGD, evidence_weight=0, token_budget=80).train()
     assert output.training_loss == pytest.approx(np.mean(losses), abs=1e-4)
+    assert 0 in flat(row["mc_samples"] for row in ROWS)
 
 
 def test_it_starts_from_the_yes_no_scores_at_a_concentration_of_4(tiny, saved_model):
@@ -266,11 +275,11 @@ def test_another_models_uncertainties_do_not_stay_beside_new_scores(trained, tin
         assert rows.map(tiny("llama").add_scores, batched=batched)[0]["step_uncertainties"] is None
 
 
-def test_unsampled_rollouts_are_named_or_counted_as_one_sample(tiny, tmp_path):
-    def loss(samples, **options):
-        rows = [*ROWS[:2], ROWS[2] | {"steps": ["a", "b"], "mc_scores": [1.0, 0.0], "mc_samples": [samples] * 2}]
-        rows = [row | {"mc_samples": [each or samples for each in row["mc_samples"]]} for row in rows]
-        return trainer_of(tiny("llama", head="beta-binomial"), tmp_path, rows, **options).train().training_loss
-
-    with pytest.warns(UserWarning, match="1 of the rollouts have no samples"):
-        assert loss(0) != loss(1) == loss(0, count_unsampled=True)
+def test_top_k_stops_early_with_a_discount_and_keeps_the_uncertainties(trained):
+    model = ProcessRewardModel.from_pretrained(trained[1])
+    candidates, counts = [[f"{n} and {step}." * 6 for step in range(8)] for n in range(16)], computed_tokens(model)
+    whole = model.rank("Q?", candidates, rule="min", discount=0.5)[:2]
+    everything = sum(counts)
+    top = model.rank("Q?", candidates, rule="min", discount=0.5, top_k=2)
+    assert [each.index for each in top] == [each.index for each in whole]
+    assert spreads(top) == pytest.approx(spreads(whole), abs=1e-5) and sum(counts) < 2 * everything

@@ -90,6 +90,13 @@ def test_resuming_refuses_what_the_checkpoint_would_overrule(tiny, tmp_path):
     assert trained(tiny("llama").add_lora(2), tmp_path, True, num_train_epochs=2).progress.rollouts == len(ROWS)
 
 
+@pytest.mark.parametrize(("then", "now"), [(0, None), (None, 0)])
+def test_a_data_seed_of_zero_is_another_order_than_none(tiny, tmp_path, then, now):
+    trained(tiny("llama"), tmp_path, save_strategy="epoch", data_seed=then)
+    with pytest.raises(InputError, match="other data_seed"):
+        trained(tiny("llama"), tmp_path, True, data_seed=now)
+
+
 def test_resuming_refuses_another_base_or_adapter(tiny, backbone_folder, tmp_path):
     trained(tiny("llama"), tmp_path / "run", save_strategy="epoch", peft_config=LoraConfig())
     other = ProcessRewardModel.from_backbone(shutil.copytree(backbone_folder("llama"), tmp_path / "other"))

@@ -86,7 +86,7 @@ class Engine:
             cache.write("outputs", _tensor(new_slots[is_marker], outputs.device), outputs)
         assert cache is not None
         for branch, path in zip(pack.branches, paths, strict=True):
-            cache.remember(branch.path, path)
+            cache.remember(branch, path)
         outputs = cache.read("outputs")
         return outputs[_tensor(step_slots, outputs.device)]
 

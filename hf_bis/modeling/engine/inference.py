@@ -11,12 +11,10 @@ from hf_bis.errors import InputError, check_choice
 from hf_bis.io.workers import prefetched
 from hf_bis.modeling.engine.packing import make_packs
 from hf_bis.modeling.engine.prefix_cache import PrefixCache
-from hf_bis.modeling.engine.runner import Runner, fill
+from hf_bis.modeling.engine.runner import Encoded, Runner, fill
 from hf_bis.modeling.engine.sessions import open_session
 from hf_bis.modeling.prompts import EncodedGroup, Prefix, PromptFormat
 from hf_bis.ranking.scorers import OnOverflow
-
-Encoded = tuple[Problem, EncodedGroup]
 
 _LOOK_AHEAD = 8
 
@@ -59,10 +57,8 @@ def run_problems(runner: Runner, encoded: Iterable[Encoded]) -> Iterator[list[np
     if runner.engine.family.sharing == "packed":
         yield from _run_packed(runner, encoded)
         return
-    for problem, group in encoded:
-        with problem.named_errors():
-            outputs = open_session(runner, max_memory=0).outputs(group)
-        yield outputs
+    for each in encoded:
+        yield open_session(runner, max_memory=0).outputs({0: each})[0]
 
 
 def _run_packed(runner: Runner, encoded: Iterable[Encoded]) -> Iterator[list[np.ndarray]]:
@@ -79,7 +75,6 @@ def _run_packed(runner: Runner, encoded: Iterable[Encoded]) -> Iterator[list[np.
     carried = PrefixCache(max_tokens=0)
     for pack in make_packs(groups(), runner.engine.family, runner.token_budget, carry=True):
         outputs = runner(pack, carried if pack.continues or pack.branches[0].cached else None)
-        carried.keep_only_last()
         for branch, values in zip(pack.branches, pack.split(outputs), strict=True):
             target = pending[branch.group - finished]
             with target.problem.named_errors():

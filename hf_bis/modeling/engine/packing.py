@@ -22,7 +22,7 @@ class Branch:
     """One rollout in a pack.
 
     Attributes:
-        group: The position of its question among those that were packed.
+        group: The number of its question.
         rollout: Its position in that question's group.
         prefix: The question's prefix.
         ids: All of its tokens, shape (tokens,).
@@ -41,9 +41,12 @@ class Branch:
 
     @cached_property
     def path(self) -> np.ndarray:
-        """`ids`, with each marker set apart. Where it is ordinary text, a token that no step ends in has no score."""
+        """`ids`, made equal only where the outputs are."""
         path = 2 * self.ids
+        # Where the marker is ordinary text, a token that no step ends in has no score.
         path[self.markers] += 1
+        # Two questions may have the same tokens and other pictures.
+        path[0] += self.group << 32
         return path
 
     @property
@@ -85,31 +88,37 @@ class Pack:
 
 
 def make_packs(
-    groups: Iterable[EncodedGroup],
-    family: Family,
-    token_budget: int,
-    *,
-    carry: bool = False,
-    cached_tokens: Callable[[np.ndarray], int] | None = None,
+    groups: Iterable[EncodedGroup], family: Family, token_budget: int, *, carry: bool = False
 ) -> Iterator[Pack]:
     """Fill packs with whole rollouts, reading `groups` only as far as needed. Rollouts without steps are left out.
 
     Args:
-        groups: The questions.
+        groups: The questions, which are numbered from 0.
         family: How the backbone runs. Unless it packs, these are padded batches of one question's rollouts.
         token_budget: The most tokens in a pack, unless one rollout alone needs more.
         carry: Let a question run on into the next pack, which inference can do. Otherwise a question that does not
             fit starts a new pack, and one larger than the budget repeats its prefix.
-        cached_tokens: How many leading tokens of a `Branch.path` a cache holds.
     """
-    if family.sharing != "packed":
-        for number, group in enumerate(groups):
-            yield from padded_batches(branches_of(number, group), 0 if family.sharing == "alone" else token_budget)
+    questions = (branches_of(number, group) for number, group in enumerate(groups))
+    if family.sharing == "packed":
+        yield from tree_packs(questions, token_budget, carry=carry)
         return
+    for branches in questions:
+        yield from padded_batches(branches, 0 if family.sharing == "alone" else token_budget)
+
+
+def tree_packs(
+    questions: Iterable[Iterable[Branch]],
+    token_budget: int,
+    *,
+    carry: bool,
+    cached_tokens: Callable[[np.ndarray], int] | None = None,
+) -> Iterator[Pack]:
+    """`make_packs` for a backbone that packs. `cached_tokens` says how much of a `Branch.path` a cache holds."""
     branches: list[Branch] = []
     used = attended = 0
-    for number, group in enumerate(groups):
-        tree = _sharing(branches_of(number, group), cached_tokens)
+    for question in questions:
+        tree = _sharing(question, cached_tokens)
         size = sum(branch.new_tokens for branch in tree)
         for position, branch in enumerate(tree):
             too_many = used + (branch.new_tokens if carry or position else size) > token_budget
@@ -149,7 +158,7 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _sharing(branches: list[Branch], cached_tokens: Callable[[np.ndarray], int] | None) -> list[Branch]:
+def _sharing(branches: Iterable[Branch], cached_tokens: Callable[[np.ndarray], int] | None) -> list[Branch]:
     tree: list[Branch] = []
     # Any lexicographic order puts the rollouts with the longest common start side by side.
     for branch in sorted(branches, key=lambda each: each.path.tobytes()):

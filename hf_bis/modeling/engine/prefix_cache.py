@@ -6,11 +6,11 @@ from collections.abc import Hashable
 import numpy as np
 import torch
 
-from hf_bis.modeling.engine.packing import common_length
+from hf_bis.modeling.engine.packing import Branch, common_length
 
 
 class PrefixCache:
-    """The keys, values and step outputs of one question's tokens. A token has one slot, however many rollouts share it.
+    """The keys, values and step outputs of tokens. A token has one slot, however many rollouts share it.
 
     Args:
         max_tokens: The rollouts that were used longest ago are forgotten to stay within this many slots. Only a pass
@@ -23,11 +23,17 @@ class PrefixCache:
 
     def clear(self) -> None:
         """Forget everything, and free the memory."""
-        self.capacity = 0
+        # For each slot, how many rollouts have it.
+        self._users = np.zeros(0, np.int32)
         self._buffers: dict[Hashable, torch.Tensor] = {}
-        # From a rollout's token ids to their slots, oldest first.
-        self._paths: dict[bytes, np.ndarray] = {}
+        # From a rollout's path to its question's number and its slots, oldest first.
+        self._paths: dict[bytes, tuple[int, np.ndarray]] = {}
         self._sorted: list[bytes] = []
+
+    @property
+    def capacity(self) -> int:
+        """How many slots there are."""
+        return len(self._users)
 
     @property
     def nbytes(self) -> int:
@@ -38,24 +44,24 @@ class PrefixCache:
         """The slots of the longest beginning of `ids` that is here."""
         position = bisect_left(self._sorted, ids.tobytes())
         neighbours = self._sorted[max(position - 1, 0) : position + 1]
-        beginnings = [self._paths[key][: common_length(np.frombuffer(key, ids.dtype), ids)] for key in neighbours]
+        beginnings = [self._paths[key][1][: common_length(np.frombuffer(key, ids.dtype), ids)] for key in neighbours]
         return max(beginnings, key=len, default=np.zeros(0, np.int64))
 
     def reserve(self, count: int, needed: list[np.ndarray]) -> np.ndarray:
         """Free slots for `count` new tokens, leaving the slots in `needed` as they are."""
-        used = np.zeros(self.capacity, bool)
+        pinned = np.zeros(self.capacity, bool)
         for slots in needed:
-            used[slots] = True
-        total = count + int(used.sum())
-        for key, slots in reversed(list(self._paths.items())):
-            more = int((~used[slots]).sum())
-            if more and total + more > self.max_tokens:
-                self._forget(key)
-            else:
-                used[slots], total = True, total + more
+            pinned[slots] = True
+        total = count + int(np.count_nonzero(pinned | (self._users > 0)))
+        for key, (_, slots) in list(self._paths.items()):
+            if total <= self.max_tokens:
+                break
+            self._forget(key)
+            total -= int(np.count_nonzero(~pinned[slots] & (self._users[slots] == 0)))
         if total > self.capacity:
-            self.capacity = max(total, min(2 * total, self.max_tokens))
-        return np.flatnonzero(~np.pad(used, (0, self.capacity - len(used))))[:count]
+            more = (0, max(total, min(2 * total, self.max_tokens)) - self.capacity)
+            self._users, pinned = np.pad(self._users, more), np.pad(pinned, more)
+        return np.flatnonzero(~pinned & (self._users == 0))[:count]
 
     def write(self, name: Hashable, slots: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         """Store `values`, shape (tokens, ...), and return all that are stored under `name`, shape (capacity, ...)."""
@@ -69,20 +75,22 @@ class PrefixCache:
         """All values that are stored under `name`."""
         return self._buffers[name]
 
-    def remember(self, ids: np.ndarray, slots: np.ndarray) -> None:
+    def remember(self, branch: Branch, slots: np.ndarray) -> None:
         """Note that a pass has filled a rollout's slots."""
-        key = ids.tobytes()
+        key = branch.path.tobytes()
         position = bisect_left(self._sorted, key)
         for neighbour in self._sorted[max(position - 1, 0) : position + 1]:
             if key.startswith(neighbour):
                 self._forget(neighbour)
-        self._paths[key] = slots
+        self._paths[key] = branch.group, slots
+        self._users[slots] += 1
         insort(self._sorted, key)
 
-    def keep_only_last(self) -> None:
-        """Forget all but the latest rollout, so that no question continues from another with the same tokens."""
-        for key in list(self._paths)[:-1]:
+    def forget(self, question: int) -> None:
+        """Free the slots of a question's rollouts."""
+        for key in [key for key, (number, _) in self._paths.items() if number == question]:
             self._forget(key)
 
     def _forget(self, key: bytes) -> None:
-        del self._paths[key], self._sorted[bisect_left(self._sorted, key)]
+        self._users[self._paths.pop(key)[1]] -= 1
+        del self._sorted[bisect_left(self._sorted, key)]

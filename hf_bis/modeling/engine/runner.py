@@ -6,12 +6,15 @@ import numpy as np
 from torch import nn
 from transformers import Cache
 
+from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
 from hf_bis.modeling.devices import naming_the_budget
 from hf_bis.modeling.engine.forward import Engine
 from hf_bis.modeling.engine.packing import Pack
 from hf_bis.modeling.engine.prefix_cache import PrefixCache
 from hf_bis.modeling.prompts import EncodedGroup
+
+Encoded = tuple[Problem, EncodedGroup]
 
 
 @dataclass(frozen=True)

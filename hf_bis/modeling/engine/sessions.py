@@ -1,34 +1,37 @@
-"""Scores rollouts of one question again and again, continuing from what earlier calls computed."""
+"""Scores rollouts of some questions again and again, continuing from what earlier calls computed."""
 
-import copy
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
-import torch
-from transformers import Cache, DynamicCache
 
-from hf_bis.modeling.engine.packing import Branch, Pack, branches_of, make_packs, padded_batches
+from hf_bis.modeling.engine.copying import CopiedCaches
+from hf_bis.modeling.engine.packing import branches_of, make_packs, tree_packs
 from hf_bis.modeling.engine.prefix_cache import PrefixCache
-from hf_bis.modeling.engine.runner import Runner, fill
+from hf_bis.modeling.engine.runner import Encoded, Runner, fill
 from hf_bis.modeling.memory import TokenBytes
-from hf_bis.modeling.prompts import EncodedGroup, Prefix
+from hf_bis.modeling.prompts import EncodedGroup
+
+# By a question's number, an array of shape (steps, columns) for each rollout.
+Outputs = dict[int, list[np.ndarray]]
 
 
 class Session(Protocol):
-    """What is kept of one question."""
+    """What is kept of some questions, each under a number that the caller gives it."""
 
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
 
-    def outputs(self, group: EncodedGroup) -> list[np.ndarray]:
-        """For each rollout, an array of shape (steps, columns). Every group must have the same prefix."""
+    def outputs(self, asked: Mapping[int, Encoded]) -> Outputs:
+        """A number must come with the same prefix until it is forgotten."""
+
+    def forget(self, number: int) -> None:
+        """Make room for other questions."""
 
 
 class PackedSession:
-    """Continues a rollout from any token that an earlier one had."""
+    """Continues a rollout from any token that an earlier one had. Questions share the passes and the memory."""
 
     def __init__(self, runner: Runner, max_memory: int) -> None:
         backbone = runner.engine.backbone
@@ -39,103 +42,59 @@ class PackedSession:
     def nbytes(self) -> int:
         return self.cache.nbytes
 
-    def outputs(self, group: EncodedGroup) -> list[np.ndarray]:
-        runner, cache, outputs = self.runner, self.cache, self.runner.unscored(group)
-        waiting = [index for index, rollout in enumerate(group.rollouts) if len(rollout.markers)]
+    def outputs(self, asked: Mapping[int, Encoded]) -> Outputs:
+        runner, cache = self.runner, self.cache
+        outputs = {number: runner.unscored(group) for number, (_, group) in asked.items()}
+        trees = (branches_of(number, group) for number, (_, group) in asked.items())
+        waiting = {tree[0].group: {each.rollout: each for each in tree} for tree in trees if tree}
         budget = min(runner.token_budget, cache.max_tokens // 2)
         try:
             # Each pack is planned by itself, because the one before may have pushed beginnings out of the cache.
             while waiting:
-                rest = EncodedGroup(group.prefix, [group.rollouts[index] for index in waiting])
-                packs = make_packs([rest], runner.engine.family, budget, carry=True, cached_tokens=self._cached_tokens)
-                pack = next(packs)
+                rest = (each.values() for each in waiting.values())
+                pack = next(tree_packs(rest, budget, carry=True, cached_tokens=lambda path: len(cache.slots(path))))
                 for branch, values in zip(pack.branches, pack.split(runner(pack, cache)), strict=True):
-                    fill(outputs[waiting[branch.rollout]], values)
-                done = {branch.rollout for branch in pack.branches}
-                waiting = [index for position, index in enumerate(waiting) if position not in done]
+                    number = branch.group
+                    with asked[number][0].named_errors():
+                        fill(outputs[number][branch.rollout], values)
+                    del waiting[number][branch.rollout]
+                    if not waiting[number]:
+                        del waiting[number]
         finally:
             if cache.capacity > cache.max_tokens:
                 cache.clear()
         return outputs
 
-    def _cached_tokens(self, ids: np.ndarray) -> int:
-        return len(self.cache.slots(ids))
+    def forget(self, number: int) -> None:
+        self.cache.forget(number)
 
 
-class CopyingSession:
-    """Continues a rollout on a copy of the cache of the prefix, or of an earlier rollout that it extends.
-
-    Sliding windows and recurrent layers cannot be cut back to an earlier token, so only whole caches are kept. With a
-    `max_memory` of 0 that is the prefix's alone, during a call, and rollouts run in batches.
-    """
+class SeparateSession:
+    """For a backbone that cannot pack. Each question has its own passes, and keeps at most `max_memory` bytes."""
 
     def __init__(self, runner: Runner, max_memory: int) -> None:
-        self.runner, self.max_memory = runner, max_memory
-        self._prefix: Cache | None = None
-        # From a rollout's path to its cache and its outputs, oldest first.
-        self._kept: dict[bytes, tuple[Cache, np.ndarray]] = {}
+        self.runner, self._max_memory = runner, max_memory
+        self._kept: dict[int, CopiedCaches] = {}
 
     @property
     def nbytes(self) -> int:
-        caches = [self._prefix, *(cache for cache, _ in self._kept.values())]
-        return sum(_nbytes([vars(layer) for layer in cache.layers]) for cache in caches if cache is not None)
+        return sum(each.nbytes for each in self._kept.values())
 
-    def outputs(self, group: EncodedGroup) -> list[np.ndarray]:
-        outputs, branches = self.runner.unscored(group), branches_of(0, group)
-        distinct = {branch.path.tobytes(): replace(branch, shared=len(group.prefix.ids)) for branch in branches}
-        try:
-            if distinct and self._prefix is None:
-                self._prefix = self._run_prefix(group.prefix)
-            found = dict(self._one_by_one(distinct.values()) if self.max_memory else self._batched(distinct.values()))
-        finally:
-            if self.nbytes > self.max_memory:
-                self._prefix = None
-        for branch in branches:
-            fill(outputs[branch.rollout], found[branch.path.tobytes()])
+    def outputs(self, asked: Mapping[int, Encoded]) -> Outputs:
+        outputs = {}
+        for number, (problem, group) in asked.items():
+            with problem.named_errors():
+                if self.runner.engine.family.sharing == "copied":
+                    caches = self._kept.setdefault(number, CopiedCaches(self.runner, self._max_memory))
+                    outputs[number] = caches.outputs(group)
+                else:
+                    outputs[number] = self._sharing_nothing(group)
         return outputs
 
-    def _run_prefix(self, prefix: Prefix) -> Cache:
-        cache = DynamicCache(config=self.runner.engine.backbone.config)
-        self.runner(Pack([Branch(0, 0, prefix, prefix.ids, prefix.ids[:0])]), cache)
-        return cache
+    def forget(self, number: int) -> None:
+        self._kept.pop(number, None)
 
-    def _batched(self, branches: Iterable[Branch]) -> Iterable[tuple[bytes, np.ndarray]]:
-        for pack in padded_batches(list(branches), self.runner.token_budget):
-            cache: Any = copy.deepcopy(self._prefix)
-            cache.reorder_cache(torch.zeros(len(pack.branches), dtype=torch.long))
-            for branch, values in zip(pack.branches, pack.split(self.runner(pack, cache)), strict=True):
-                yield branch.path.tobytes(), values
-
-    def _one_by_one(self, branches: Iterable[Branch]) -> Iterable[tuple[bytes, np.ndarray]]:
-        for branch in sorted(branches, key=lambda each: len(each.ids)):
-            key = branch.path.tobytes()
-            if longer := next((kept for kept in self._kept if kept.startswith(key)), None):
-                self._kept[longer] = self._kept.pop(longer)
-                yield key, self._kept[longer][1][: len(branch.markers)]
-                continue
-            cache, values = self._prefix, np.zeros((0, self.runner.columns), np.float32)
-            if shorter := max(filter(key.startswith, self._kept), key=len, default=None):
-                (cache, values), branch = (
-                    self._kept[shorter],
-                    replace(branch, shared=len(shorter) // branch.ids.itemsize),
-                )
-            cache = copy.deepcopy(cache)
-            values = np.concatenate([values, self.runner(Pack([branch]), cache)])
-            self._kept[key] = cache, values
-            while self._kept and self.nbytes > self.max_memory:
-                del self._kept[next(iter(self._kept))]
-            yield key, values
-
-
-class PlainSession:
-    """Keeps nothing, for a backbone on which no way of sharing is known to be exact."""
-
-    nbytes = 0
-
-    def __init__(self, runner: Runner, max_memory: int) -> None:
-        self.runner = runner
-
-    def outputs(self, group: EncodedGroup) -> list[np.ndarray]:
+    def _sharing_nothing(self, group: EncodedGroup) -> list[np.ndarray]:
         outputs = self.runner.unscored(group)
         for pack in make_packs([group], self.runner.engine.family, self.runner.token_budget):
             for branch, values in zip(pack.branches, pack.split(self.runner(pack)), strict=True):
@@ -143,14 +102,8 @@ class PlainSession:
         return outputs
 
 
-def open_session(runner: Runner, max_memory: int) -> Session:
-    """The kind of session that suits the backbone, which keeps at most `max_memory` bytes between calls."""
-    kinds: dict[str, Any] = {"packed": PackedSession, "copied": CopyingSession}
-    return kinds.get(runner.engine.family.sharing, PlainSession)(runner, max_memory)
-
-
-def _nbytes(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return value.untyped_storage().nbytes()
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return sum(map(_nbytes, parts))
+def open_session(runner: Runner, max_memory: int, questions: int = 1) -> Session:
+    """The kind that suits the backbone. Between calls it keeps `max_memory` bytes for each of so many questions."""
+    if runner.engine.family.sharing == "packed":
+        return PackedSession(runner, max_memory * questions)
+    return SeparateSession(runner, max_memory)

@@ -1,72 +1,104 @@
-"""Scores a problem step by step, and only as far as its top k places need."""
+"""Scores problems step by step, and only as far as their top k places need."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from hf_bis.modeling.engine.inference import Encoded, run_problems
-from hf_bis.modeling.engine.runner import Runner
+from hf_bis.modeling.engine.inference import run_problems
+from hf_bis.modeling.engine.runner import Encoded, Runner
 from hf_bis.modeling.engine.sessions import PackedSession
 from hf_bis.modeling.memory import default_cache_memory
-from hf_bis.modeling.prompts import EncodedGroup
-from hf_bis.ranking.early_stopping import score_contenders
+from hf_bis.modeling.prompts import EncodedGroup, EncodedRollout
+from hf_bis.ranking.early_stopping import Rounds, contenders_rounds
 from hf_bis.ranking.rules import Rule
-
-ToScores = Callable[[np.ndarray], list[float]]
 
 # Smaller rounds skip more steps, but each pass reads every weight and launches every kernel once.
 _CPU_ROUND_TOKENS, _GPU_ROUND_TOKENS = 192, 1024
+# Their rounds fill a pass.
+_PROBLEMS_AT_ONCE = 16
 
 
-def ranking_scores(
-    runner: Runner, encoded: Iterable[Encoded], to_scores: ToScores, rule: Rule, top_k: int | None
-) -> Iterator[list[list[float]]]:
-    """For each problem, step scores that give the same first `top_k` places as all would. Skipped steps are NaN."""
-    # Under `last`, no step but the last bounds anything.
-    places = (top_k or 0) if rule != "last" and runner.engine.family.sharing == "packed" else 0
-    for stops_early, some in groupby(encoded, lambda each: _can_skip_steps(runner, each[1], places)):
-        if not stops_early:
-            yield from (list(map(to_scores, outputs)) for outputs in run_problems(runner, some))
-            continue
-        for problem, group in some:
-            with problem.named_errors():
-                scores = _contenders_scores(runner, group, to_scores, rule, places)
-            yield scores
+@dataclass(frozen=True)
+class TopK:
+    """Which places must be right.
+
+    Attributes:
+        places: How many; 0 for all.
+        rule: How step scores combine.
+        to_scores: From a rollout's outputs to the step scores that count.
+    """
+
+    places: int
+    rule: Rule
+    to_scores: Callable[[np.ndarray], Sequence[float]]
+
+    def outputs(self, runner: Runner, encoded: Iterable[Encoded]) -> Iterator[list[np.ndarray]]:
+        """As `run_problems`, with NaN for steps that cannot change those places."""
+        # Under `last`, no step but the last bounds anything.
+        if not self.places or self.rule == "last" or runner.engine.family.sharing != "packed":
+            yield from run_problems(runner, encoded)
+            return
+        session = PackedSession(runner, default_cache_memory(runner.engine.backbone.device))
+        for some in _fitting_together(encoded, session.cache.max_tokens):
+            yield from self._side_by_side(session, some)
+
+    def _side_by_side(self, session: PackedSession, some: list[Encoded]) -> list[list[np.ndarray]]:
+        outputs = [session.runner.unscored(group) for _, group in some]
+        rounds = [self._rounds(session, group) for _, group in some]
+        wanted = {number: own for number, each in enumerate(rounds) if (own := next(each))}
+        while wanted:
+            found = session.outputs({number: _beginnings(some[number], own) for number, own in wanted.items()})
+            for number, arrays in found.items():
+                for index, values in zip(wanted.pop(number), arrays, strict=True):
+                    outputs[number][index][: len(values)] = values
+                if more := rounds[number].send(list(map(self.to_scores, arrays))):
+                    wanted[number] = more
+                else:
+                    session.forget(number)
+        return outputs
+
+    def _rounds(self, session: PackedSession, group: EncodedGroup) -> Rounds:
+        runner, rollouts, start = session.runner, group.rollouts, len(group.prefix.ids)
+        is_cpu = runner.engine.backbone.device.type == "cpu"
+        round_tokens = min(_CPU_ROUND_TOKENS if is_cpu else _GPU_ROUND_TOKENS, runner.token_budget)
+        # The cache would lose so long a beginning between rounds, and with it the images.
+        is_too_long = any(2 * len(each.ids) > session.cache.max_tokens for each in rollouts)
+        if is_too_long or len(rollouts) <= self.places or _tokens(group) - start <= round_tokens:
+            yield {index: len(each.markers) for index, each in enumerate(rollouts) if len(each.markers)}
+            yield {}
+            return
+        pieces = [_steps(each, start) for each in rollouts]
+        yield from contenders_rounds(
+            [[*map(np.ndarray.tobytes, own), *[None] * each.cut] for own, each in zip(pieces, rollouts, strict=True)],
+            [list(map(len, own)) for own in pieces],
+            rule=self.rule,
+            top_k=self.places,
+            round_tokens=round_tokens,
+            open_tokens=session.cache.max_tokens - start,
+        )
 
 
-def _round_tokens(runner: Runner) -> int:
-    is_cpu = runner.engine.backbone.device.type == "cpu"
-    return min(_CPU_ROUND_TOKENS if is_cpu else _GPU_ROUND_TOKENS, runner.token_budget)
+def _fitting_together(encoded: Iterable[Encoded], max_tokens: int) -> Iterator[list[Encoded]]:
+    """Runs of problems that the cache can hold side by side."""
+    some: list[Encoded] = []
+    for each in encoded:
+        if some and (len(some) == _PROBLEMS_AT_ONCE or sum(_tokens(group) for _, group in (*some, each)) > max_tokens):
+            yield some
+            some = []
+        some.append(each)
+    yield some
 
 
-def _can_skip_steps(runner: Runner, group: EncodedGroup, top_k: int) -> bool:
-    """A problem that fits in one round is scored whole in any case, so it had better share a pass with others."""
-    tokens = sum(len(each.ids) - len(group.prefix.ids) for each in group.rollouts)
-    return 0 < top_k < len(group.rollouts) and tokens > _round_tokens(runner)
+def _tokens(group: EncodedGroup) -> int:
+    start = len(group.prefix.ids)
+    return start + sum(len(each.ids) - start for each in group.rollouts)
 
 
-def _contenders_scores(
-    runner: Runner, group: EncodedGroup, to_scores: ToScores, rule: Rule, top_k: int
-) -> list[list[float]]:
-    device, rollouts = runner.engine.backbone.device, group.rollouts
-    session = PackedSession(runner, default_cache_memory(device))
-    prefix_tokens = len(group.prefix.ids)
-    if 2 * max(len(each.ids) for each in rollouts) > session.cache.max_tokens:
-        # The cache would lose a beginning between rounds, and with it the images.
-        return list(map(to_scores, session.outputs(group)))
-    pieces = [np.split(each.ids[prefix_tokens:], each.markers + 1 - prefix_tokens)[:-1] for each in rollouts]
+def _steps(rollout: EncodedRollout, start: int) -> list[np.ndarray]:
+    return np.split(rollout.ids[start:], rollout.markers + 1 - start)[:-1]
 
-    def score_beginnings(wanted: dict[int, int]) -> list[list[float]]:
-        beginnings = [rollouts[index].first_steps(count) for index, count in wanted.items()]
-        return list(map(to_scores, session.outputs(EncodedGroup(group.prefix, beginnings))))
 
-    return score_contenders(
-        [[*(step.tobytes() for step in own), *[None] * each.cut] for own, each in zip(pieces, rollouts, strict=True)],
-        [list(map(len, own)) for own in pieces],
-        score_beginnings,
-        rule=rule,
-        top_k=top_k,
-        round_tokens=_round_tokens(runner),
-        open_tokens=session.cache.max_tokens - prefix_tokens,
-    )
+def _beginnings(encoded: Encoded, wanted: dict[int, int]) -> Encoded:
+    problem, group = encoded
+    return problem, EncodedGroup(group.prefix, [group.rollouts[at].first_steps(count) for at, count in wanted.items()])

@@ -11,8 +11,10 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from benchmarks.plain_model import cached_prefix_scores, plain_scores
@@ -56,6 +58,7 @@ def main() -> None:
     parser.add_argument(
         "--without", nargs="+", default=[], choices=["plain", "cached prefix"], help="Ways to leave out."
     )
+    parser.add_argument("--repeats", type=int, default=1, help="Give the median of so many runs.")
     parser.add_argument("--cli", action="store_true")
     options = parser.parse_args()
     model = smolvlm(options.tiles, options.dtype)
@@ -64,10 +67,10 @@ def main() -> None:
     model.score("Warm up.", [["One step."]], images=every[0].images)
     for count in options.candidates:
         problems = borrow_solutions(model, every, options.solutions, count) if options.solutions else every
-        compare(model, problems[options.skip :], cli=options.cli, without=options.without)
+        compare(model, problems[options.skip :], cli=options.cli, without=options.without, repeats=options.repeats)
 
 
-def compare(model: ProcessRewardModel, problems: list[Problem], *, cli: bool, without: list[str]) -> None:
+def compare(model: ProcessRewardModel, problems: list[Problem], *, cli: bool, without: list[str], repeats: int) -> None:
     """Print one line of timings. The ways take turns on each problem."""
     ways = {
         "hf_bis": lambda problem: model.score(problem.question, problem.candidates, images=problem.images),
@@ -75,14 +78,15 @@ def compare(model: ProcessRewardModel, problems: list[Problem], *, cli: bool, wi
         "cached prefix": lambda problem: cached_prefix_scores(model, problem),
     }
     ways = {name: way for name, way in ways.items() if name not in without}
-    seconds, worst = dict.fromkeys(ways, 0.0), 0.0
-    for problem in problems:
+    runs, worst = np.zeros((repeats, len(ways))), 0.0
+    for run, problem in product(runs, problems):
         flat = []
-        for name, way in ways.items():
+        for at, way in enumerate(ways.values()):
             spent, scores = timed(lambda way=way, problem=problem: way(problem))
-            seconds[name] += spent
+            run[at] += spent
             flat.append(torch.tensor([score for each in scores for score in each]))
         worst = max(worst, *(float((flat[0] - other).abs().max()) for other in flat))
+    seconds = dict(zip(ways, np.median(runs, axis=0), strict=True))
     ours = seconds.pop("hf_bis")
     others = ", ".join(f"{name} {spent:.1f} s ({spent / ours:.2f}x)" for name, spent in seconds.items())
     command = f", CLI {time_cli(model, problems):.1f} s" if cli else ""

@@ -45,6 +45,7 @@ class Behaviour:
         greedy: Whether it samples only when `generation_config` says so.
         thinks: Whether the template puts an empty reasoning block before a turn that it continues.
         trims: Whether it trims the assistant's message.
+        names_stop: Whether a choice says which stop text ended it.
         context: The most tokens of a prompt and its `max_tokens`.
         fault: From the number of a request and its body to a status, `drop`, `garbled`, `abort`, `crowded` or None.
     """
@@ -60,6 +61,7 @@ class Behaviour:
     greedy: bool = False
     thinks: bool = False
     trims: bool = False
+    names_stop: bool = True
     usage: bool = True
     context: int = 10**6
     key: str | None = None
@@ -114,9 +116,9 @@ class StandIn(ThreadingHTTPServer):
             words = (whole.partition(body["stop"][0])[0] if "stop" in body else whole).split(" ")
             kept = words[: body.get("max_tokens", own.context - prompt)]
             message = {"role": "assistant", "content": begun * own.repeats + " ".join(kept)}
-            choices.append(
-                ({"index": j, "message": message, "finish_reason": "stop" if kept == words else "length"}, len(kept))
-            )
+            choice = {"index": j, "message": message, "finish_reason": "stop" if kept == words else "length"}
+            stop = next((each for each in body.get("stop", ()) if each in whole and kept == words), None)
+            choices.append((choice | ({"stop_reason": stop} if own.names_stop else {}), len(kept)))
         with self.lock:
             self.tokens += sum(count for _, count in choices)
         usage = {

@@ -123,13 +123,14 @@ class Connection:
         text, is_stopped = head + step.text, _was_stopped(choice)
         if step.finish == "length":
             return Completion(text, tokens, "length")
-        # Where the server does not say, a marked answer may be the end, or only that of a part.
-        if is_stopped is None and marked_answer(text, ())[1]:
-            if self.dialects[at].obstacle or not self._sampling.continues_text:
-                return Completion(text, tokens)
-            more, _ = await ask(BLANK_LINE.join(filter(None, [beginning, text.strip()])), max_tokens=_GLANCE)
-            is_stopped = bool(more.text.strip())
-        return Completion(text, tokens, "end" if is_stopped is False else "step")
+        if is_stopped is None:
+            is_stopped = not marked_answer(text, ())[1]
+            # A solution may end without marking its answer, and a marked one may be only that of a part.
+            if self._sampling.continues_text and not self.dialects[at].obstacle:
+                more, _ = await ask(BLANK_LINE.join(filter(None, [beginning, text.strip()])), max_tokens=_GLANCE)
+                # This is a new draw. If it goes on in the same line, it says nothing about the first.
+                is_stopped = bool(more.text.strip()) and (is_stopped or more.text.lstrip(" ").startswith("\n"))
+        return Completion(text, tokens, "step" if is_stopped else "end")
 
     async def _ask(self, at: int, user: Any, beginning: str, **more: Any) -> Reply:
         body = self.dialects[at].request(user, beginning, **more)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from benchmarks.stand_in import StandIn
-from hf_bis import Completion, InputError, load_policy, solve, split_steps
+from hf_bis import Completion, InputError, Prompt, load_policy, solve, split_steps
 from hf_bis.generation.policy import RefusedPrompt
 from hf_bis.modeling.engine.forward import Engine
 from tests.samples import Counting, Scorer, Spotting, flat, picture
@@ -254,19 +254,32 @@ def test_adaptive_goes_on_from_the_reasoning_that_led_to_its_steps():
 
 
 @pytest.mark.parametrize("trims", [False, True])
-def test_a_beam_on_a_server_passes_a_parts_answer_and_pays_for_each_step_once(trims, monkeypatch):
+@pytest.mark.parametrize("names_stop", [False, True])
+@pytest.mark.parametrize("last", ["Answer: \\boxed{7}", "So all of it is 7."])
+def test_a_beam_on_a_server_ends_where_its_policy_does_and_pays_for_each_step_once(
+    trims, names_stop, last, monkeypatch
+):
     steps = [
         "Part one gives \\boxed{3}.",
         *[f"Then we add part number {n} to that." for n in range(20)],
-        "Answer: \\boxed{7}",
+        last,
     ]
     whole = "\n\n".join(steps)
-    with StandIn(trims=trims) as server:
+    with StandIn(trims=trims, names_stop=names_stop) as server:
         policy = load_policy(server.url)
         monkeypatch.setattr("benchmarks.stand_in.continuation", lambda given, _: whole[len("\n\n".join(given)) :])
         solution = solve("Q?", policy, ByWord(), method="beam")
-    assert (solution.steps, solution.answer) == (steps, "7")
-    assert solution.generated_tokens < 1.6 * len(whole.split())
+        ((ending,),) = policy.complete([Prompt("Q?", steps=steps[:-1], one_step=True)])
+    assert (solution.steps, ending.finish) == (steps, "end")
+    assert solution.generated_tokens < (1.6 if names_stop else 2) * len(whole.split())
+
+
+def test_a_marked_answer_ends_a_solution_although_a_second_draw_would_add_a_full_stop(monkeypatch):
+    with StandIn(names_stop=False) as server:
+        policy = load_policy(server.url)
+        monkeypatch.setattr("benchmarks.stand_in.continuation", lambda given, _: "." if given else "Answer: red")
+        ((step,),) = policy.complete([Prompt("Q?", one_step=True)])
+    assert (step.text, step.finish) == ("Answer: red", "end")
 
 
 def test_a_question_that_fills_the_models_length_is_named(tiny):

@@ -7,13 +7,15 @@ import numpy as np
 
 from hf_bis.data.formats.layout import Layout
 
+_PLAIN = frozenset({str, float, int})
+
 
 def as_python(value: Any) -> Any:
     """A value of a numpy- or torch-formatted dataset as Python's own types."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [as_python(each) for each in value]
+        return list(value) if _PLAIN.issuperset(map(type, value)) else [as_python(each) for each in value]
     return {key: as_python(each) for key, each in value.items()} if isinstance(value, dict) else value
 
 

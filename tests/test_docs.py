@@ -39,12 +39,16 @@ def stand_ins(hub, backbone_folder, tmp_path):
         {path.name: path.read_bytes() for path in backbone_folder("qwen2_5_vl").iterdir()},
     )
     write_jsonl(tmp_path / "held-out.jsonl", [row | {"image": None} for row in raw_rows(24)])
-    (tmp_path / "chart.png").write_bytes(png())
+    (tmp_path / "charts").mkdir()
+    for name in ("chart.png", "charts/1.png"):
+        (tmp_path / name).write_bytes(png())
 
 
 def test_python_snippets(hub, backbone_folder, tmp_path):
     stand_ins(hub, backbone_folder, tmp_path)
     pages = {page.name: "\n".join(blocks(page, "python")) for page in PAGES}
+    # A random policy never stops by itself.
+    pages = {name: re.sub(r'(load_policy\("Qwen[^)]*)', r"\1, max_new_tokens=16", code) for name, code in pages.items()}
     with served(Spotting()) as url:
         pages = {name: code.replace("http://localhost:8001", url) for name, code in pages.items()}
         hub.run(f"for name, code in {pages!r}.items(): exec(compile(code, name, 'exec'), {{}})")
@@ -66,7 +70,6 @@ def test_the_readmes_first_example_prints_what_it_says(capsys):
 def test_the_tutorial_from_problems_to_a_served_model(hub, backbone_folder, tmp_path):
     stand_ins(hub, backbone_folder, tmp_path)
     page = ROOT / "docs" / "tutorial.md"
-    (tmp_path / "charts").mkdir()
     shown = list(map(json.loads, blocks(page, "json")[0].splitlines()))
     for number, row in enumerate(shown):
         (tmp_path / row["image"]).write_bytes(png(number))

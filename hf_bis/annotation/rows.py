@@ -36,7 +36,7 @@ def _row(annotated: AnnotatedRollout) -> dict[str, object]:
     return {
         "id": f"{case.problem.id}-{rollout.number}",
         "source": case.problem.source,
-        "question": case.whole_question,
+        "question": case.problem.whole_question,
         "images": case.pictures,
         "steps": rollout.steps,
         "mc_scores": annotated.scores,

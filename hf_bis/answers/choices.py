@@ -45,6 +45,19 @@ def options_of(choices: Choices) -> Options:
     return texts
 
 
+def as_choices(cell: Any) -> Choices:
+    """A column's value, if it can hold options. Some files give such a name to a count, settings or an API's reply."""
+    if isinstance(cell, dict):
+        return cell if "text" in cell or all(len(str(key).strip("(). ")) == 1 for key in cell) else None
+    is_list = isinstance(cell, list) and not any(isinstance(each, dict) for each in cell)
+    return cell if is_list or isinstance(cell, str) else None
+
+
+def with_choices(question: str, options: Sequence[str]) -> str:
+    """The question with each option on a line of its own."""
+    return "\n".join([question, *(f"({letter}) {text}" for letter, text in zip(LETTERS, options, strict=False))])
+
+
 def list_in(text: str) -> list[Any] | None:
     """The list that a text is, as Python or JSON write one."""
     if text.startswith("[") and text.endswith("]") and len(text) < 100_000:

@@ -32,7 +32,7 @@ def is_unfinished(text: str) -> bool:
     is_money = re.search(r"\$\d|\d ?\$", text) and not re.search(r"\$[a-zA-Z\\]", text)
     if signs % 2 and not is_money and not (signs == 1 and text.endswith("}$")):
         return True
-    return bool(_DANGLING.search(text[-12:])) and len(text) > 2
+    return bool(_DANGLING.search(text[-12:])) and (len(text) > 2 or text.endswith("\\"))
 
 
 def is_cut_off(lines: list[str]) -> bool:

@@ -21,7 +21,8 @@ from hf_bis.errors import InputError
 
 def find_exclusion(pool: Pool, benchmark: Any, token: str | bool | None) -> Exclusion:
     """Which of the pool's rollouts are of the questions of a benchmark, given as `select` takes it."""
-    origin, questions = _questions_of(benchmark, token)
+    origin, problems = _problems_of(benchmark, token)
+    questions = [each for problem in problems for each in problem.wordings]
     rows, asked = worded_alike(pool, questions)
     shared = among(asked, questions)
     unknown = {text for text, _ in filter(has_unknown_picture, questions)} if len(asked) else set()
@@ -39,7 +40,7 @@ def find_exclusion(pool: Pool, benchmark: Any, token: str | bool | None) -> Excl
             stacklevel=4,
         )
     hashes = [f"{each:016x}" for each in np.unique(pool.profile.identities(rows[shared]))]
-    return Exclusion(origin.inputs, len(questions), hashes, origin.local_files)
+    return Exclusion(origin.inputs, len(problems), hashes, origin.local_files)
 
 
 def worded_alike(pool: Pool, questions: Sequence[Question]) -> tuple[np.ndarray, list[Question]]:
@@ -63,11 +64,11 @@ def find_copies(pool: Pool, wanted: np.ndarray) -> np.ndarray:
     return np.delete(rows[order], np.unique(keys[order], return_index=True)[1])
 
 
-def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[Provenance, list[Question]]:
+def _problems_of(benchmark: Any, token: str | bool | None) -> tuple[Provenance, list[Problem]]:
     if isinstance(benchmark, Problem):
-        return Provenance(), [(benchmark.question, benchmark.images)]
+        return Provenance(), [benchmark]
     if isinstance(benchmark, list | tuple):
-        parts = [_questions_of(each, token) for each in benchmark]
+        parts = [_problems_of(each, token) for each in benchmark]
         origins = (origin for origin, _ in parts if origin.inputs)
         return sum(origins, Provenance()), [each for _, own in parts for each in own]
     reader = ProblemReader(ReadOptions(token=token, purpose="exclusion"), questions_only=True)
@@ -75,7 +76,7 @@ def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[Provenance,
         found = find_inputs(benchmark, reader.options)
         origin = Provenance([found[0].input], local_files=[file.location for file in found[0].files])
         try:
-            return origin, _questions_of(reader.from_files(found), token)[1]
+            return origin, _problems_of(reader.from_files(found), token)[1]
         except InputError as error:
             raise type(error)(re.sub(r" Pass --column.*", " To exclude it, rename that column.", str(error))) from error
     from datasets import Dataset
@@ -85,4 +86,4 @@ def _questions_of(benchmark: Any, token: str | bool | None) -> tuple[Provenance,
 
     if not isinstance(benchmark, Dataset):
         raise InputError(f"exclude takes paths, Hub ids, problems or a Dataset; got {type(benchmark).__name__}.")
-    return provenance_of(benchmark), _questions_of(problems_in(benchmark, reader), token)[1]
+    return provenance_of(benchmark), _problems_of(problems_in(benchmark, reader), token)[1]

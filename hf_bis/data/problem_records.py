@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from hf_bis.answers.choices import as_choices
 from hf_bis.answers.marked import marked_answer
 from hf_bis.data.formats.cells import as_text
 from hf_bis.data.formats.columns import ColumnMap, check_text_only, resolve_names, some_of
@@ -69,13 +70,13 @@ def parse_question(record: Record, columns: ColumnMap | None = None) -> Problem:
     known = {name: "" if (value := cells.get(name)) is None else as_text(value) for name in ("id", "source", "answer")}
     lettered = [record[letter] for letter in ascii_uppercase if letter in cells.present]
     choices = cells.get("choices") or (lettered if {"A", "B"} <= {*cells.present} else None)
-    if not isinstance(choices, str | list | dict | None):
-        if "choices" in (columns or {}):
-            raise ValueError(f"choices is a list of options; found {choices!r:.60}.")
-        choices = None
+    if as_choices(choices) is not choices and "choices" in (columns or {}):
+        raise ValueError(f"choices is a list of options; found {choices!r:.60}.")
     question = "" if question is None else as_text(question)
     answer = known["answer"] or None
-    return Problem(question, [], images, id=known["id"], source=known["source"], answer=answer, choices=choices)
+    return Problem(
+        question, [], images, id=known["id"], source=known["source"], answer=answer, choices=as_choices(choices)
+    )
 
 
 def parse_problem(record: Record, columns: ColumnMap | None, *, needs_solutions: bool = True) -> tuple[Problem, bool]:

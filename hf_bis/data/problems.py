@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from hf_bis.answers.choices import Choices, Options, options_of
+from hf_bis.answers.choices import Choices, Options, options_of, with_choices
 from hf_bis.answers.grading import check_gold
 from hf_bis.answers.steps import Candidate, split_into
 from hf_bis.data.messages import Messages, read_messages
@@ -29,7 +29,8 @@ class Problem:
         place: Its file and line, for messages.
         source: The benchmark or corpus that it comes from.
         answer: The gold answer, as `is_correct` takes it.
-        choices: The options of a multiple-choice problem. By default those that the question lists.
+        choices: The options of a multiple-choice problem. By default those that the question lists. Others are shown to
+            the model after the question.
         correct: Whether each candidate's final answer is right.
         step_labels: For each candidate, one label per step: 1 right, -1 wrong, 0 neutral.
         step_scores: For each candidate, step scores that were saved earlier.
@@ -84,7 +85,19 @@ class Problem:
     @property
     def unlisted_options(self) -> Options:
         """Those that a model has to be shown besides the question."""
-        return () if self.choices is None or options_of(self.question) else self.options
+        if self.choices is None or options_of(self.question) or self.question.endswith(with_choices("", self.options)):
+            return ()
+        return self.options
+
+    @property
+    def whole_question(self) -> str:
+        """With the choices, as a reward model sees it."""
+        return with_choices(self.question, self.unlisted_options)
+
+    @property
+    def wordings(self) -> list[tuple[str, Sequence[ImageInput]]]:
+        """The texts that its rollouts may have, with and without the choices, each beside the images."""
+        return [(text, self.images) for text in dict.fromkeys([self.question, self.whole_question])]
 
     @property
     def has_answer(self) -> bool:
@@ -121,7 +134,7 @@ class Problem:
         }.items():
             if values is not None and len(values) != len(self.candidates):
                 raise ValueError(f"{len(self.candidates)} candidates but {len(values)} {name}.")
-        check_unicode(self.question, self.steps)
+        check_unicode(self.whole_question, self.steps)
         numbers = self.step_labels and [list(map(signed, each)) for each in self.step_labels]
         return replace(self, correct=self.correct and list(map(bool, self.correct)), step_labels=numbers)
 

@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from hf_bis.data.problems import Problem
 from hf_bis.errors import InputError
-from hf_bis.generation.sampling import with_choices
 from hf_bis.images.inputs import ImageInput, public_url
 from hf_bis.images.pictures import check_image, image_name, open_image, read_image_bytes
 from hf_bis.io.atomic import write_bytes
@@ -34,11 +33,6 @@ class Posed:
     key: int
     pictures: list[str]
     choices: Sequence[str]
-
-    @property
-    def whole_question(self) -> str:
-        """With the choices, as a reward model has to see it."""
-        return with_choices(self.problem.question, self.choices)
 
     def picture_bytes(self) -> list[bytes]:
         """Raises if a file changed after the run began."""

@@ -1,12 +1,11 @@
 """How both of our policies word a problem and sample its solutions."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal
 
-from hf_bis.answers.choices import LETTERS
+from hf_bis.answers.choices import with_choices
 from hf_bis.answers.steps import BLANK_LINE
 from hf_bis.errors import InputError, check_choice
 from hf_bis.generation.policy import Prompt
@@ -73,11 +72,6 @@ class Sampling:
         if steps and self.steps_in == "user":
             parts, steps = [*parts, _STEPS_SO_FAR, steps], ""
         return BLANK_LINE.join(filter(None, parts)), steps
-
-
-def with_choices(question: str, choices: Sequence[str]) -> str:
-    """The question with each option on a line of its own."""
-    return "\n".join([question, *(f"({letter}) {text}" for letter, text in zip(LETTERS, choices, strict=False))])
 
 
 def first_step(text: str) -> str | None:

@@ -45,7 +45,7 @@ def input_digest(problems: Sequence[Problem], pictures: list[list[Seen]]) -> str
     """A hash of all that is scored."""
     digest = xxhash.xxh3_128()
     for problem, own in zip(problems, pictures, strict=True):
-        digest.update(json.dumps([problem.question, problem.steps, [each.digest for each in own]]).encode())
+        digest.update(json.dumps([problem.whole_question, problem.steps, [each.digest for each in own]]).encode())
     return digest.hexdigest()
 
 

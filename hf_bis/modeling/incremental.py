@@ -45,7 +45,7 @@ class IncrementalPool:
     def add(self, number: int, problem: Problem) -> None:
         """Encode a question and its images."""
         with problem.named_errors():
-            self._prefixes[number] = self._model.prompt_format.encode_prefix(problem.question, problem.images)
+            self._prefixes[number] = self._model.prompt_format.encode_prefix(problem.whole_question, problem.images)
 
     def score(self, problems: Mapping[int, Problem], on_overflow: OnOverflow) -> list[Scores]:
         """The scores of new candidates for questions that were added."""

@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hf_bis.data.formats.columns import SHARED_NAMES, check_text_only
+from hf_bis.answers.choices import as_choices
+from hf_bis.data.formats.columns import check_text_only
+from hf_bis.data.formats.problem_layouts import PROBLEM_NAMES
+from hf_bis.data.formats.rows import as_python
 from hf_bis.data.problems import Problem
 from hf_bis.data.step_scores import uncertainties_of
 from hf_bis.errors import InputError
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
 class ScoreColumn:
     """A function for `map`, row by row or batched, that adds `step_scores`.
 
-    It reads `question`, the images if there are any, and either `steps` (one solution a row) or `candidates` (several).
+    It reads `question`, any images and choices, and either `steps` (one solution a row) or `candidates` (several).
     """
 
     def __init__(self, model: "ProcessRewardModel") -> None:
@@ -32,18 +35,24 @@ class ScoreColumn:
             raise InputError(f"add_scores needs the columns question and steps or candidates; got {list(rows)}.")
         # One question may be a list too, of messages.
         batched = not (isinstance(rows["question"], str) or any(isinstance(each, dict) for each in rows["question"]))
-        image_column = next((name for name in SHARED_NAMES["images"] if name in rows), None)
-        names = [name for name in ("question", column, image_column) if name]
+        image_column, choices_column = (
+            next((name for name in PROBLEM_NAMES[kind] if name in rows), None) for kind in ("images", "choices")
+        )
+        names = [name for name in ("question", column, image_column, choices_column) if name]
         batch = {name: rows[name] if batched else [rows[name]] for name in (names if image_column else rows)}
         if not image_column:
             check_text_only({name: values[0] for name, values in batch.items()}, names)
         images = batch[image_column] if image_column else [None] * len(batch["question"])
+        choices = batch[choices_column] if choices_column else [None] * len(images)
         problems: list[Problem] = []
-        for question, solutions, pictures in zip(batch["question"], batch[column], images, strict=True):
+        for question, solutions, pictures, options in zip(
+            batch["question"], batch[column], images, choices, strict=True
+        ):
             pictures = None if isinstance(pictures, str) and not pictures else pictures
             problem = Problem.of(question, [solutions] if column == "steps" else solutions, pictures)
             # A dataset's text may come from anyone's file, so it is never fetched as a URL.
-            problem = replace(problem, images=[{"path": each} if public_url(each) else each for each in problem.images])
+            paths = [{"path": each} if public_url(each) else each for each in problem.images]
+            problem = replace(problem, images=paths, choices=as_choices(as_python(options)))
             if column == "steps" and problems and _prompt(problems[-1]) == _prompt(problem):
                 problem = replace(problem, candidates=[*problems.pop().candidates, solutions])
             problems.append(problem)
@@ -70,4 +79,4 @@ class ScoreColumn:
 
 
 def _prompt(problem: Problem) -> list[Any]:
-    return [problem.question, *(held_content(each) or each for each in problem.images)]
+    return [problem.whole_question, *(held_content(each) or each for each in problem.images)]

@@ -34,7 +34,7 @@ def scores_of(scorer: Any, problems: Iterable[Problem], options: dict[str, Any])
     for problem in problems:
         with problem.named_errors():
             images = [load_image(each) for each in problem.images]
-            yield scorer.score(problem.question, problem.steps, images=images, **options)
+            yield scorer.score(problem.whole_question, problem.steps, images=images, **options)
 
 
 def checked_scores(problem: Problem, scores: Any) -> Scores:

@@ -87,7 +87,7 @@ class SearchRun:
             for solutions in stored_results(folder).values():
                 for key in solutions.keys() & asked.keys():
                     posed, solution = asked[key], solutions[key]
-                    problem = Problem(posed.whole_question, [solution.steps], posed.problem.images)
+                    problem = Problem(posed.problem.whole_question, [solution.steps], posed.problem.images)
                     earlier.append((problem, [solution.step_scores]))
             return dict(enumerate(scores for _, scores in earlier))
 

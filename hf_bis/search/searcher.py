@@ -43,7 +43,7 @@ class _Running:
 
     def to_score(self) -> Problem:
         candidates, own = [each.steps for each in self.attempts], self.posed.problem
-        return Problem(self.posed.whole_question, candidates, self.images, id=own.id, place=own.place)
+        return Problem(own.whole_question, candidates, self.images, id=own.id, place=own.place)
 
 
 class Searcher:

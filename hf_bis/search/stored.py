@@ -67,7 +67,7 @@ def _line(posed: Posed, solution: Solution, verdict: bool | None) -> bytes:
     attempts = solution.candidates
     problem = replace(
         posed.problem,
-        question=posed.whole_question,
+        question=posed.problem.whole_question,
         images=posed.pictures,
         candidates=[each.steps for each in attempts],
         texts=[each.text for each in attempts],

@@ -129,9 +129,9 @@ class RemoteRewardModel:
         with problem.named_errors():
             if (count := len(problem.images)) > model.limits.images:
                 raise InputError(f"it has {count} images, and the server's --max-images is {model.limits.images}.")
-            check_unicode(problem.question, problem.steps)
+            check_unicode(query := problem.whole_question, problem.steps)
             images = [data_uri(read_image_bytes(each)) for each in problem.images]
-            body = {"query": problem.question, "images": images, "on_overflow": on_overflow, "return_documents": False}
+            body = {"query": query, "images": images, "on_overflow": on_overflow, "return_documents": False}
             for start in range(0, len(problem.steps), model.limits.candidates):
                 documents = problem.steps[start : start + model.limits.candidates]
                 reply = self._request("/v1/rerank", _Reply, msgspec.json.encode(body | {"documents": documents}))

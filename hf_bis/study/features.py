@@ -54,5 +54,7 @@ def _store(path: Path, row: int, values: np.ndarray) -> None:
 
 
 def _token_counts(model: ProcessRewardModel, problem: Problem) -> np.ndarray:
-    prefix, *rollouts = model.prompt_format.encode(problem.question, [[], *problem.steps], problem.images).rollouts
+    prefix, *rollouts = model.prompt_format.encode(
+        problem.whole_question, [[], *problem.steps], problem.images
+    ).rollouts
     return np.array([[len(prefix.ids), len(each.ids) - len(prefix.ids)] for each in rollouts])

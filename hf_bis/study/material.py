@@ -59,7 +59,7 @@ def prepare_material(rollouts: Dataset, evaluation: Any, *, text_only: bool) -> 
     rollouts, groups = pool.shown, group_by_prompt(placed_rows(pool.shown, np.flatnonzero(pool.profile.usable)))
     evaluated = among(
         [(group[0]["question"], group[0]["images"]) for group in groups],
-        [(each.question, each.images) for each in problems],
+        [each for problem in problems for each in problem.wordings],
     )
     kept = [group for group, left_out in zip(groups, evaluated, strict=True) if not left_out]
     if not kept:

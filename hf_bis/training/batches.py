@@ -101,7 +101,7 @@ class Collator:
 
     def _encode(self, problem: Problem) -> EncodedGroup:
         with problem.named_errors():
-            group = self.prompt_format.encode(problem.question, problem.steps, problem.images)
+            group = self.prompt_format.encode(problem.whole_question, problem.steps, problem.images)
         images = {name: self._stored(each) for name, each in group.prefix.image_inputs.items()}
         return replace(group, prefix=replace(group.prefix, image_inputs=images))
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,7 @@ def labelled_problems(data: Any, label_threshold: float) -> list[Problem]:
 def evaluation_set(data: Any, label_threshold: float, training: Pool | None) -> EvaluationSet:
     """Check an evaluation set, and warn if the model is trained on its questions."""
     problems = labelled_problems(data, label_threshold)
-    questions = [(each.question, each.images) for each in problems]
-    seen = 0 if training is None else int(among(questions, worded_alike(training, questions)[1]).sum())
+    seen = 0 if training is None else _count_among(problems, training)
     if seen:
         warnings.warn(
             f"{seen:,} of the {len(problems):,} evaluation questions are in the training set, so the metrics flatter "
@@ -58,6 +58,11 @@ def evaluation_set(data: Any, label_threshold: float, training: Pool | None) -> 
             stacklevel=4,
         )
     return EvaluationSet(problems, seen / len(problems))
+
+
+def _count_among(problems: list[Problem], training: Pool) -> int:
+    owners, questions = zip(*((at, each) for at, own in enumerate(problems) for each in own.wordings), strict=True)
+    return len({*compress(owners, among(questions, worded_alike(training, questions)[1]))})
 
 
 def full_metric_name(metric: str, set_names: Sequence[str]) -> str:

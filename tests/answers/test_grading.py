@@ -48,6 +48,7 @@ def test_small_cases(case):
         ("So there are 4 years in which it is greater than the mean.", "4 years"),
         ("I cannot see the picture.", None),
         ("It is 3. So the answer is", None),
+        ("It is 3.\n\nAnswer: \\", None),
         ("It is \\boxed{3}, or rather \\boxed{\\frac{1}{", None),
         ("<think>It is \\boxed{3}.</think>", None),
         ("", None),

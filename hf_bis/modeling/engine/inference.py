@@ -34,7 +34,8 @@ def encode_problem(
         raise InputError(f"Expected Problem(question, candidates, images); got {type(problem).__name__}.")
     check_choice("on_overflow", on_overflow, ("error", "nan"))
     with problem.named_errors():
-        group = prompt.encode_steps(prefix or prompt.encode_prefix(problem.question, problem.images), problem.steps)
+        prefix = prefix or prompt.encode_prefix(problem.whole_question, problem.images)
+        group = prompt.encode_steps(prefix, problem.steps)
         for index, rollout in enumerate(group.rollouts):
             if rollout.cut and on_overflow == "error":
                 raise InputError(

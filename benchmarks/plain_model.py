@@ -63,22 +63,39 @@ def cached_prefix_scores(model: ProcessRewardModel, problem: Problem, batch_size
     cache, scores = _question_cache(model, problem), []
     texts = [" " + "\n\n".join(f"{step.strip()}<prm>" for step in steps) for steps in problem.steps]
     for start in range(0, len(texts), batch_size):
-        scores += _continued(model, cache, texts[start : start + batch_size])[1]
+        scores += _continued(model, cache, texts[start : start + batch_size])
     return scores
 
 
 @torch.no_grad()
 def lasting_cache_scores(model: ProcessRewardModel, rounds: Sequence[Problem]) -> list[list[float]]:
-    """The strongest baseline for a search: each candidate goes on from the cache of its longest beginning so far."""
-    kept: dict[tuple[str, ...], tuple[Any, list[float]]] = {(): (_question_cache(model, rounds[0]), [])}
-    candidates = [tuple(steps) for each in rounds for steps in each.steps]
-    for steps in dict.fromkeys(candidates):
-        known = max(count for count in range(len(steps)) if steps[:count] in kept)
-        cache, before = kept[steps[:known]]
-        text = ("\n\n" if known else " ") + "\n\n".join(f"{step.strip()}<prm>" for step in steps[known:])
-        cache, (scores,) = _continued(model, cache, [text])
-        kept[steps] = cache, before + scores
-    return [kept[steps][1] for steps in candidates]
+    """The strongest baseline for a search: one growing cache, and a pass a round whose mask keeps candidates apart."""
+    cache, tokenizer = _question_cache(model, rounds[0]), getattr(model.processor, "tokenizer", model.processor)
+    # From a candidate to its places in the cache, and from a marker's place to its score.
+    paths: dict[tuple[str, ...], list[int]] = {(): list(range(cache.get_seq_length()))}
+    scores: dict[int, float] = {}
+    for problem in rounds:
+        start, ids, seen = cache.get_seq_length(), [], []
+        for steps in (each for each in map(tuple, problem.steps) if each not in paths):
+            known = max(count for count in range(len(steps)) if steps[:count] in paths)
+            text = ("\n\n" if known else " ") + "\n\n".join(f"{step.strip()}<prm>" for step in steps[known:])
+            own = tokenizer(text, add_special_tokens=False).input_ids
+            paths[steps] = path = [*paths[steps[:known]], *range(start + len(ids), start + len(ids) + len(own))]
+            ids, seen = ids + own, seen + [path[: end + 1] for end in range(len(path) - len(own), len(path))]
+        if not ids:
+            continue
+        mask = torch.full((1, 1, len(ids), start + len(ids)), -torch.inf)
+        for row, places in zip(mask[0, 0], seen, strict=True):
+            row[places] = 0
+        markers = [at for at, token in enumerate(ids) if token == model.settings.marker_id]
+        inputs = {"input_ids": torch.tensor([ids]), "position_ids": torch.tensor([[len(each) - 1 for each in seen]])}
+        output = model.backbone(**inputs, attention_mask=mask, cache=cache, logits_to_keep=torch.tensor(markers))
+        scores |= zip((start + at for at in markers), _yes_shares(model, output.logits[0]).tolist(), strict=True)
+    return [[scores[at] for at in paths[tuple(steps)] if at in scores] for each in rounds for steps in each.steps]
+
+
+def _yes_shares(model: ProcessRewardModel, logits: torch.Tensor) -> torch.Tensor:
+    return (logits[:, model.settings.yes_id] - logits[:, model.settings.no_id]).float().sigmoid()
 
 
 def _question_cache(model: ProcessRewardModel, problem: Problem) -> Any:
@@ -88,8 +105,8 @@ def _question_cache(model: ProcessRewardModel, problem: Problem) -> Any:
     return model.backbone(**inputs, use_cache=True, logits_to_keep=1).cache
 
 
-def _continued(model: ProcessRewardModel, cache: Any, texts: list[str]) -> tuple[Any, list[list[float]]]:
-    """A copy of the cache that has the texts too, and their scores."""
+def _continued(model: ProcessRewardModel, cache: Any, texts: list[str]) -> list[list[float]]:
+    """The scores of texts that each go on from a copy of the cache."""
     settings, tokenizer = model.settings, getattr(model.processor, "tokenizer", model.processor)
     options = {"padding": True, "padding_side": "right", "add_special_tokens": False, "return_tensors": "pt"}
     ids = tokenizer(texts, **options).input_ids.to(model.device)
@@ -98,5 +115,4 @@ def _continued(model: ProcessRewardModel, cache: Any, texts: list[str]) -> tuple
         own.reorder_cache(torch.zeros(len(ids), dtype=torch.long))
     kept = is_marker.any(dim=0).nonzero()[:, 0]
     logits = model.backbone(input_ids=ids, cache=own, use_cache=True, logits_to_keep=kept).logits[is_marker[:, kept]]
-    found = (logits[:, settings.yes_id] - logits[:, settings.no_id]).float().sigmoid()
-    return own, [each.tolist() for each in found.split(is_marker.sum(dim=1).tolist())]
+    return [each.tolist() for each in _yes_shares(model, logits).split(is_marker.sum(dim=1).tolist())]

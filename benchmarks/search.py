@@ -120,7 +120,7 @@ def beam(options: argparse.Namespace) -> None:
     solve(problem.question, policy, watched, images=problem.images, method="beam", n=4, width=4)
     rounds = [Problem(problem.question, candidates, problem.images) for candidates, _ in watched.calls]
     ours = np.concatenate([own for _, scores in watched.calls for own in scores])
-    print(f"{len(rounds)} rounds of 4 candidates, {options.tiles} tiles: hf_bis {watched.seconds:.1f} s")
+    print(f"{len(rounds)} rounds of up to 4 candidates, {options.tiles} tiles: hf_bis {watched.seconds:.1f} s")
     for name, way in {
         "a cache that lasts": lambda: lasting_cache_scores(model, rounds),
         "search-and-learn's way": lambda: [own for each in rounds for own in plain_scores(model, each)],

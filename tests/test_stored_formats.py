@@ -80,17 +80,24 @@ def test_adapters(version, monkeypatch, tmp_path):
     assert (written["prompt_format"], written["head"], written["threshold"]) == ("marker", "yes-no", 0.3)
 
 
-@pytest.mark.parametrize("unrecorded", [{}, {"data_seed": 0}])
-def test_an_interrupted_training_resumes(tmp_path, unrecorded):
-    shutil.copytree(STORED / "training", tmp_path, dirs_exist_ok=True)
+def resumed(folder, **more):
+    shutil.copytree(STORED / "training", folder, dirs_exist_ok=True)
     rows = load_rollouts(STORED / "subset.jsonl", images=STORED / "corpus").remove_columns("images")
     model = ProcessRewardModel.from_pretrained(STORED / "model", dtype="float32")
     options = {"lora_rank": 2, "learning_rate": 1e-2, "warmup_steps": 0, "rollouts_per_update": 2, "use_cpu": True}
-    trainer = PRMTrainer(model, PRMTrainingArguments(str(tmp_path), **options, **unrecorded), rows)
+    trainer = PRMTrainer(model, PRMTrainingArguments(str(folder), **options, **more), rows)
     trainer.train(resume_from_checkpoint=True)
     assert trainer.progress.rollouts == 2
-    if not unrecorded:
-        assert_stored_scores(model, STORED / "adapter")
+    return model
+
+
+def test_an_interrupted_training_resumes(tmp_path):
+    assert_stored_scores(resumed(tmp_path), STORED / "adapter")
+
+
+def test_a_data_seed_that_was_not_recorded_is_taken_on_trust(tmp_path):
+    with pytest.warns(UserWarning, match="whether its data_seed was 0"):
+        resumed(tmp_path, data_seed=0)
 
 
 def test_an_annotation_is_read_and_its_samples_are_reused(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import string
 import threading
 import warnings
 from collections.abc import Coroutine, Iterator, Sequence
@@ -25,8 +26,9 @@ from hf_bis.images.pictures import data_uri, read_image_bytes
 Result = TypeVar("Result")
 
 _TOO_LONG = re.compile(r"context|max_(?:completion_)?tokens", re.IGNORECASE)
-# Tokens enough to get past a blank line.
-_GLANCE = 3
+# Tokens enough to get past a blank line, and past white space after one.
+_GLANCE, _PAST_AN_INDENT = 3, 16
+_PUNCTUATION = string.punctuation + "。"
 _CROWDED = "Context size has been exceeded"
 
 
@@ -117,6 +119,8 @@ class Connection:
         if not step.text.strip():
             # A template that trims the turn makes the model begin with the blank line, at which it is stopped.
             start, _ = await ask(beginning, **{"max_tokens": _GLANCE} if beginning else {})
+            if beginning and start.finish == "length" and not start.text.strip():
+                start, _ = await ask(beginning, max_tokens=_PAST_AN_INDENT)
             if (text := first_step(start.text)) or start.finish == "end" or not (beginning and start.text.strip()):
                 return Completion(text or start.text, tokens, "step" if text else start.finish)
             step, choice = await ask(beginning + (head := start.text.rstrip()), stop=[BLANK_LINE])
@@ -127,9 +131,14 @@ class Connection:
             is_stopped = not marked_answer(text, ())[1]
             # A solution may end without marking its answer, and a marked one may be only that of a part.
             if self._sampling.continues_text and not self.dialects[at].obstacle:
-                more, _ = await ask(BLANK_LINE.join(filter(None, [beginning, text.strip()])), max_tokens=_GLANCE)
-                # This is a new draw. If it goes on in the same line, it says nothing about the first.
-                is_stopped = bool(more.text.strip()) and (is_stopped or more.text.lstrip(" ").startswith("\n"))
+                # Many tokenizers have one token for a full stop with the blank line after it.
+                stem = text.strip().rstrip(_PUNCTUATION).rstrip() or text.strip()
+                more, _ = await ask(BLANK_LINE.join(filter(None, [beginning, stem])), max_tokens=_GLANCE + 1)
+                if more.finish == "end":
+                    is_stopped = BLANK_LINE in more.text.rstrip()
+                else:
+                    # This is a new draw. If it goes on in the same step, it says nothing about the first.
+                    is_stopped = is_stopped or BLANK_LINE in more.text
         return Completion(text, tokens, "step" if is_stopped else "end")
 
     async def _ask(self, at: int, user: Any, beginning: str, **more: Any) -> Reply:

@@ -23,17 +23,15 @@ class IncrementalPool:
 
     The caller numbers the questions.
 
-    Args:
-        model: The reward model.
+    Attributes:
         room: How many questions it is for.
-        max_memory: The bytes that it may keep for each.
-        token_budget: As for `score`.
+        max_memory: Each one's share of the bytes that it keeps. Where they share passes, one can take another's.
     """
 
     def __init__(
         self, model: "ProcessRewardModel", room: int, max_memory: int, token_budget: int | None = None
     ) -> None:
-        self.room, self._model, self._max_memory, self._token_budget = room, model, max_memory, token_budget
+        self.room, self.max_memory, self._model, self._token_budget = room, max_memory, model, token_budget
         self._prefixes: dict[int, Prefix] = {}
         self._start()
 
@@ -65,7 +63,7 @@ class IncrementalPool:
 
     def _start(self) -> None:
         self._weights_version = self._model.weights_version
-        self._session = open_session(self._model.runner(self._token_budget), self._max_memory, self.room)
+        self._session = open_session(self._model.runner(self._token_budget), self.max_memory, self.room)
 
 
 class IncrementalScorer:

@@ -85,9 +85,10 @@ def default_cache_memory(device: torch.device) -> int:
 
 
 def incremental_room(sizes: TokenBytes, tokens: int, device: torch.device) -> tuple[int, int]:
-    """How many questions can each keep that many tokens, in half of the free memory, and the bytes for each."""
+    """How many questions can each keep that many tokens, in a quarter of the free memory, and the bytes for each."""
     free = free_memory(device)
-    total = 2 * _MAX_CACHE if free is None else free // 2
+    # A pass may take half, and a local policy needs the rest.
+    total = 2 * _MAX_CACHE if free is None else free // 4
     each = min(tokens * sizes.cache, total)
     return total // each, each
 

@@ -228,7 +228,9 @@ class ProcessRewardModel:
         """What `incremental` does, for as many questions as fit the memory side by side."""
         stock = self.engine.backbone
         sizes = TokenBytes.of(stock.config, stock.dtype)
-        return IncrementalPool(self, *incremental_room(sizes, 2 * self.settings.max_length, stock.device))
+        # Copied caches each hold the prefix again.
+        tokens = self.settings.max_length * (1 if self.engine.family.sharing == "packed" else 2)
+        return IncrementalPool(self, *incremental_room(sizes, tokens, stock.device))
 
     def rank(
         self,

@@ -19,8 +19,8 @@ class RoundScorer:
         self._scorer, self._pooled = scorer, set[int]()
         self._pool: Any = None
         if growing and hasattr(scorer, "incremental"):
-            # A wrapper that hands attributes on to our model must stay in use.
-            self._pool = scorer.incremental_pool() if hasattr(type(scorer), "incremental_pool") else _Apart(scorer)
+            # A subclass of our model, or a wrapper that hands attributes on to it, must have its own method called.
+            self._pool = scorer.incremental_pool() if "incremental_pool" in vars(type(scorer)) else _Apart(scorer)
         self.room: int | None = self._pool and self._pool.room
 
     def scores(self, problems: Mapping[int, Problem]) -> Iterator[tuple[int, Scores]]:
@@ -54,13 +54,15 @@ class RoundScorer:
 class _Apart:
     """An `IncrementalPool` from a user's scorer with a method `incremental`."""
 
-    room = sys.maxsize
-
     def __init__(self, scorer: Any) -> None:
         self._scorer, self._own = scorer, dict[int, Any]()
+        self.room, self._options = sys.maxsize, {}
+        if hasattr(scorer, "incremental_pool"):
+            limits = scorer.incremental_pool()
+            self.room, self._options = limits.room, {"max_memory": limits.max_memory}
 
     def add(self, number: int, problem: Problem) -> None:
-        self._own[number] = self._scorer.incremental(problem.question, images=problem.images)
+        self._own[number] = self._scorer.incremental(problem.question, images=problem.images, **self._options)
 
     def score(self, problems: Mapping[int, Problem], _: OnOverflow) -> Iterator[Scores]:
         for number, problem in problems.items():

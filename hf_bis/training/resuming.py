@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +61,9 @@ def _check_same_run(checkpoint: Path, model: ProcessRewardModel, record: dict[st
     settings = read_settings(checkpoint / SETTINGS_FILE)
     stored = settings.training
     arguments, written = stored.get("arguments", {}), json.loads((checkpoint / SETTINGS_FILE).read_bytes())
-    # Version 1 wrote nothing for a data_seed of 0.
-    if written["format_version"] == 1 and record["arguments"].get("data_seed") == 0:
-        arguments.setdefault("data_seed", 0)
+    if written["format_version"] == 1 and "data_seed" not in arguments and record["arguments"].get("data_seed") == 0:
+        warnings.warn(f"{checkpoint} does not record whether its data_seed was 0. This run assumes so.", stacklevel=2)
+        arguments["data_seed"] = 0
     adapter = PeftConfig.from_pretrained(str(checkpoint)) if (checkpoint / ADAPTER_FILE).is_file() else None
     arguments |= adapter_arguments(adapter) if adapter else {}
     changed = [name for name in _FIXED if arguments.get(name) != record["arguments"].get(name)]

@@ -3,7 +3,13 @@ import random
 import pytest
 import torch
 
-from benchmarks.plain_model import batch_inputs, cached_prefix_scores, plain_log_odds, plain_scores
+from benchmarks.plain_model import (
+    batch_inputs,
+    cached_prefix_scores,
+    lasting_cache_scores,
+    plain_log_odds,
+    plain_scores,
+)
 from benchmarks.random_models import FAMILIES, PACKED, TEXT_ONLY
 from hf_bis import Problem, ProcessRewardModel
 from hf_bis.modeling.engine.packing import make_packs
@@ -102,6 +108,12 @@ def test_plain_attention_and_the_cache_baseline_give_the_same_scores(tiny):
     assert flat(padded) == pytest.approx(flat(packed), abs=1e-4)
     for batch_size in (1, 3):
         assert flat(cached_prefix_scores(model, problem, batch_size)) == pytest.approx(flat(packed), abs=1e-4)
+
+
+def test_the_baseline_for_searches_gives_the_same_scores(tiny):
+    model, grown = tiny("idefics3"), [[["a"], ["b"], ["a"]], [["a", "c"], ["b", "c", "d"], ["b"]], [["a", "c", "e"]]]
+    rounds = [Problem("Q?", each, [picture()]) for each in grown]
+    assert flat(lasting_cache_scores(model, rounds)) == pytest.approx(flat(flat(model.score_many(rounds))), abs=1e-4)
 
 
 def test_shared_work_is_done_once_and_passes_stay_within_the_budget(tiny):

@@ -145,3 +145,35 @@ def test_a_question_that_leaves_a_pool_makes_room(tiny):
         pool.remove(number)
         sizes.add(pool.memory)
     assert len(sizes) == 1
+
+
+def test_a_pool_holds_as_many_questions_as_it_has_room_for(tiny):
+    model, problem = tiny("llama"), Problem("Q?", [["a" * 40]])
+    (scorer := model.incremental("Q?")).score(problem.steps)
+    pool, problems = IncrementalPool(model, 4, scorer.memory), dict.fromkeys(range(4), problem)
+    for number in problems:
+        pool.add(number, problem)
+    first, counts = pool.score(problems, "error"), computed_tokens(model)
+    assert pool.score(problems, "error") == first and not counts
+
+
+@pytest.mark.parametrize("memory", [30_000, 250_000])
+def test_top_k_computes_each_picture_once_in_a_small_cache(tiny, memory, monkeypatch):
+    model, candidates, pictures = tiny("internvl"), [[f"{n}{step}" * 12 for step in "abc"] for n in range(4)], []
+    problems = [Problem("Q?", candidates, [picture(n)]) for n in range(6)]
+    expected = [each[0].index for each in model.rank_many(problems)]
+    monkeypatch.setattr("hf_bis.modeling.engine.top_k.default_cache_memory", lambda _: memory)
+    model.backbone.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: pictures.append(int((ids[0] == model.backbone.config.image_token_id).sum()))
+    )
+    assert [each[0].index for each in model.rank_many(problems, top_k=1)] == expected
+    in_rounds = sum(pictures)
+    list(model.score_many(problems))
+    assert sum(pictures) == 2 * in_rounds
+
+
+def test_top_k_counts_a_long_question_once_where_it_is_tokenised_with_the_steps(tiny):
+    model = tiny("llama", preset="rlhflow")
+    counts = computed_tokens(model)
+    model.rank("Why? " * 80, [["a"], ["b"], ["c"]], top_k=1)
+    assert len(counts) == 1

@@ -154,7 +154,23 @@ def test_only_as_many_problems_keep_their_keys_and_values_as_fit(tiny, method, m
     expected = solve_many(counting_problems(5), Counting(), model, method=method, n=4)
     monkeypatch.setattr(model, "incremental_pool", lambda: Counted(model, 2, 1 << 20))
     found = solve_many(counting_problems(5), Counting(), model, method=method, n=4)
+    # Every beam waits for a place.
+    assert len(counts) == 5 or method == "adaptive"
     assert max(counts) == 2 and [each.steps for each in found.solutions] == [each.steps for each in expected.solutions]
+
+
+def test_a_subclass_and_a_wrapper_have_their_own_incremental_called_within_the_memory(tiny):
+    model, limits = tiny("llama"), []
+
+    def incremental(_, question, **options):
+        limits.append(options["max_memory"])
+        return model.incremental(question, **options)
+
+    subclass = type("Subclass", (type(model),), {"incremental": incremental})
+    wrapper = type("Wrapper", (), {"incremental": incremental, "__getattr__": lambda _, name: getattr(model, name)})
+    for scorer in (subclass(model.backbone, model.processor, model.settings), wrapper()):
+        solve("Q?", Counting(), scorer, method="beam", n=2)
+    assert limits == [model.incremental_pool().max_memory] * 2
 
 
 def test_beams_share_passes_and_find_what_each_finds_through_a_users_incremental_scorer(tiny):

@@ -108,7 +108,7 @@ def test_a_solution_that_was_cut_off_never_beats_a_finished_one(method):
 )
 def test_whatever_a_policy_writes_gives_a_result(method, text):
     solution = solve("Q?", Scripted(Completion(text, 1), Completion("Answer: 2", 2)), ByWord(), method=method, n=4)
-    assert solution.answer == "2" or text == "\ud83d"
+    assert solution.answer == "2" or solution.steps == ["?"]
     assert json.loads(solution.to_json())["generated_tokens"] >= 1
 
 
@@ -261,16 +261,22 @@ def test_a_beam_on_a_server_ends_where_its_policy_does_and_pays_for_each_step_on
 ):
     steps = [
         "Part one gives \\boxed{3}.",
+        "Now in code:",
+        "      x = 3 + 4",
         *[f"Then we add part number {n} to that." for n in range(20)],
         last,
     ]
     whole = "\n\n".join(steps)
+
+    def rest(given, _):
+        return "\n\n".join(steps[len(given) - 1 :]).partition(given[-1])[2] if given else whole
+
     with StandIn(trims=trims, names_stop=names_stop) as server:
         policy = load_policy(server.url)
-        monkeypatch.setattr("benchmarks.stand_in.continuation", lambda given, _: whole[len("\n\n".join(given)) :])
+        monkeypatch.setattr("benchmarks.stand_in.continuation", rest)
         solution = solve("Q?", policy, ByWord(), method="beam")
         ((ending,),) = policy.complete([Prompt("Q?", steps=steps[:-1], one_step=True)])
-    assert (solution.steps, ending.finish) == (steps, "end")
+    assert (solution.steps, ending.finish) == (list(map(str.strip, steps)), "end")
     assert solution.generated_tokens < (1.6 if names_stop else 2) * len(whole.split())
 
 

@@ -275,11 +275,13 @@ def test_another_models_uncertainties_do_not_stay_beside_new_scores(trained, tin
         assert rows.map(tiny("llama").add_scores, batched=batched)[0]["step_uncertainties"] is None
 
 
-def test_top_k_stops_early_with_a_discount_and_keeps_the_uncertainties(trained):
-    model = ProcessRewardModel.from_pretrained(trained[1])
-    candidates, counts = [[f"{n} and {step}." * 6 for step in range(8)] for n in range(16)], computed_tokens(model)
-    whole = model.rank("Q?", candidates, rule="min", discount=0.5)[:2]
+def test_top_k_stops_early_with_a_discount_and_keeps_the_uncertainties(tiny):
+    model = tiny("llama", head="beta-binomial")
+    model.head.prm_weight.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(0))
+    solutions = [[[f"{n} and {step} {at}." * 6 for step in range(8)] for n in range(16)] for at in range(10)]
+    problems, counts = [Problem("Q?", each) for each in solutions], computed_tokens(model)
+    whole = [each[0] for each in model.rank_many(problems, rule="min", discount=2)]
     everything = sum(counts)
-    top = model.rank("Q?", candidates, rule="min", discount=0.5, top_k=2)
+    top = flat(model.rank_many(problems, rule="min", discount=2, top_k=1))
     assert [each.index for each in top] == [each.index for each in whole]
     assert spreads(top) == pytest.approx(spreads(whole), abs=1e-5) and sum(counts) < 2 * everything

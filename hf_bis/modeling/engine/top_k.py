@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hf_bis.modeling.engine.inference import run_problems
+from hf_bis.modeling.engine.packing import common_length
 from hf_bis.modeling.engine.runner import Encoded, Runner
 from hf_bis.modeling.engine.sessions import PackedSession
 from hf_bis.modeling.memory import default_cache_memory
@@ -15,7 +16,7 @@ from hf_bis.ranking.rules import Rule
 
 # Smaller rounds skip more steps, but each pass reads every weight and launches every kernel once.
 _CPU_ROUND_TOKENS, _GPU_ROUND_TOKENS = 192, 1024
-# Their rounds fill a pass.
+# Their rounds fill a pass, unless they are very short.
 _PROBLEMS_AT_ONCE = 16
 
 
@@ -40,7 +41,7 @@ class TopK:
             yield from run_problems(runner, encoded)
             return
         session = PackedSession(runner, default_cache_memory(runner.engine.backbone.device))
-        for some in _fitting_together(encoded, session.cache.max_tokens):
+        for some in _fitting_together(encoded, runner.token_budget, session.cache.max_tokens):
             yield from self._side_by_side(session, some)
 
     def _side_by_side(self, session: PackedSession, some: list[Encoded]) -> list[list[np.ndarray]]:
@@ -59,7 +60,7 @@ class TopK:
         return outputs
 
     def _rounds(self, session: PackedSession, group: EncodedGroup) -> Rounds:
-        runner, rollouts, start = session.runner, group.rollouts, len(group.prefix.ids)
+        runner, rollouts, start = session.runner, group.rollouts, _shared_tokens(group)
         is_cpu = runner.engine.backbone.device.type == "cpu"
         round_tokens = min(_CPU_ROUND_TOKENS if is_cpu else _GPU_ROUND_TOKENS, runner.token_budget)
         # The cache would lose so long a beginning between rounds, and with it the images.
@@ -79,20 +80,28 @@ class TopK:
         )
 
 
-def _fitting_together(encoded: Iterable[Encoded], max_tokens: int) -> Iterator[list[Encoded]]:
-    """Runs of problems that the cache can hold side by side."""
-    some: list[Encoded] = []
+def _fitting_together(encoded: Iterable[Encoded], token_budget: int, max_tokens: int) -> Iterator[list[Encoded]]:
+    """Runs of problems that fill passes, and that the cache can hold side by side."""
+    some, held = list[Encoded](), 0
     for each in encoded:
-        if some and (len(some) == _PROBLEMS_AT_ONCE or sum(_tokens(group) for _, group in (*some, each)) > max_tokens):
+        total = held + (own := _tokens(each[1]))
+        if some and (total > max_tokens or (len(some) >= _PROBLEMS_AT_ONCE and total > token_budget)):
             yield some
-            some = []
+            some, held = [], 0
         some.append(each)
+        held += own
     yield some
 
 
+def _shared_tokens(group: EncodedGroup) -> int:
+    """Those before any first step ends. Some formats' prefix stops short of the question."""
+    scored = [each for each in group.rollouts if len(each.markers)]
+    return min((common_length(scored[0].ids, each.ids[: each.markers[0]]) for each in scored), default=0)
+
+
 def _tokens(group: EncodedGroup) -> int:
-    start = len(group.prefix.ids)
-    return start + sum(len(each.ids) - start for each in group.rollouts)
+    start = _shared_tokens(group)
+    return start + sum(len(each.ids) - start for each in group.rollouts if len(each.markers))
 
 
 def _steps(rollout: EncodedRollout, start: int) -> list[np.ndarray]:

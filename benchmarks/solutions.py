@@ -64,18 +64,20 @@ def recorded_scores(model: ProcessRewardModel, problem: Problem) -> Iterator[lis
         return [rollout.ids[: marker + 1].tobytes() for marker in rollout.markers]
 
     rollouts = model.prompt_format.encode(problem.question, problem.steps, problem.images).rollouts
-    scores = [
-        list(map(recorded.setdefault, beginnings(each), own))
-        for each, own in zip(rollouts, problem.step_scores, strict=True)
-    ]
+    for each, own in zip(rollouts, problem.step_scores, strict=True):
+        for key, score in zip(beginnings(each), own, strict=False):
+            recorded.setdefault(key, score)
+
+    def outputs(rollout: Any) -> np.ndarray:
+        shares = np.array([recorded[key] for key in beginnings(rollout)])
+        with np.errstate(divide="ignore"):
+            return np.log(np.stack([shares, 1 - shares], axis=1)).astype(np.float32)
+
     compute = PackedSession.outputs
 
     def answer(session: PackedSession, asked: Any) -> Outputs:
         compute(session, asked)
-        ((number, (_, group)),) = asked.items()
-        shares = [np.array([recorded[key] for key in beginnings(each)]) for each in group.rollouts]
-        with np.errstate(divide="ignore"):
-            return {number: [np.log(np.stack([each, 1 - each], axis=1)) for each in shares]}
+        return {number: list(map(outputs, group.rollouts)) for number, (_, group) in asked.items()}
 
     with mock.patch.object(PackedSession, "outputs", answer):
-        yield scores
+        yield [model.head.scores(outputs(each)) for each in rollouts]

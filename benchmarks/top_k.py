@@ -37,7 +37,7 @@ def main() -> None:
         with recorded_scores(model, problem) as scores:
             for rule in ("mean", "min"):
                 (best,) = measure(f"top_k=1, {rule}", model.rank, problem.question, problem.steps, rule=rule, top_k=1)
-                assert abs(best.score - rank_scores(scores, rule=rule)[0].score) < 1e-6
+                assert abs(best.score - rank_scores(scores, rule=rule)[0].score) < 1e-9
     for name, spent in seconds.items():
         ratios = (each["cached prefix"] / each[name] for each in (seconds, tokens))
         print(

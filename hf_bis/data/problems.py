@@ -82,7 +82,7 @@ class Problem:
         """The text of each choice."""
         return options_of(self.choices) or options_of(self.question)
 
-    @property
+    @cached_property
     def unlisted_options(self) -> Options:
         """Those that a model has to be shown besides the question."""
         if self.choices is None or options_of(self.question) or self.question.endswith(with_choices("", self.options)):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hf_bis.answers.choices import as_choices
-from hf_bis.data.formats.columns import check_text_only
+from hf_bis.data.formats.columns import SHARED_NAMES, check_text_only
 from hf_bis.data.formats.problem_layouts import PROBLEM_NAMES
 from hf_bis.data.formats.rows import as_python
 from hf_bis.data.problems import Problem
@@ -35,9 +35,8 @@ class ScoreColumn:
             raise InputError(f"add_scores needs the columns question and steps or candidates; got {list(rows)}.")
         # One question may be a list too, of messages.
         batched = not (isinstance(rows["question"], str) or any(isinstance(each, dict) for each in rows["question"]))
-        image_column, choices_column = (
-            next((name for name in PROBLEM_NAMES[kind] if name in rows), None) for kind in ("images", "choices")
-        )
+        image_column = next((name for name in SHARED_NAMES["images"] if name in rows), None)
+        choices_column = next((name for name in PROBLEM_NAMES["choices"] if name in rows), None)
         names = [name for name in ("question", column, image_column, choices_column) if name]
         batch = {name: rows[name] if batched else [rows[name]] for name in (names if image_column else rows)}
         if not image_column:

@@ -194,3 +194,8 @@ def test_errors_name_the_row_and_pass_no_escape(tiny, tmp_path):
         with pytest.raises(InputError, match=place) as caught:
             call()
         assert "\x1b" not in str(caught.value)
+
+
+def test_labels_for_a_format_that_has_none_are_named(corpus, tmp_path):
+    with pytest.warns(UserWarning, match="holds MC scores and no labels"):
+        select(load_rollouts(corpus), 0.25).write(tmp_path / "subset.parquet", label_threshold=0.5)

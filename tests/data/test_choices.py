@@ -77,3 +77,14 @@ def test_its_rollouts_are_known_as_those_of_a_test_question(tiny, tmp_path):
 )
 def test_only_options_are_shown_of_what_such_a_column_holds(cell, shown, tmp_path):
     assert load_problems(write_jsonl(tmp_path / "a.jsonl", [ROW | {"choices": cell}]))[0].whole_question == shown
+
+
+def test_a_report_lists_the_choices_once(tmp_path):
+    row = ROW | {"choices": ["four", "three"], "candidates": ["Answer: A", "Answer: B"], "step_scores": [[0.9], [0.1]]}
+    rerank(None, write_jsonl(tmp_path / "a.jsonl", [row]), report=tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("(B) three") == 1
+
+
+def test_the_bare_question_is_scored_without_the_column(tmp_path):
+    (problem,) = load_problems(write_jsonl(tmp_path / "a.jsonl", [ROW]), columns={"choices": ""})
+    assert problem.whole_question == "Count."

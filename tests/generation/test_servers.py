@@ -16,7 +16,7 @@ CONTINUING = {
     "vLLM": {},
     "a template that thinks and trims": {"thinks": True, "trims": True},
     "llama-server": {"continues": "always", "repeats": True, "counts_one": True, "max_n": 4, "names_stop": False},
-    "llama-server with 16 slots": {"continues": "always", "repeats": True, "counts_one": True},
+    "llama-server with 16 slots": {"continues": "always", "repeats": True, "counts_one": True, "names_stop": False},
     "Ollama": {"continues": "always", "ignores_n": True, "names_stop": False},
     "one that refuses the flags": {"continues": "always", "refused": (*FLAGS, "top_k")},
     "one seed for all choices": {"same_seed": True},

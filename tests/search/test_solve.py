@@ -255,9 +255,10 @@ def test_adaptive_goes_on_from_the_reasoning_that_led_to_its_steps():
 
 @pytest.mark.parametrize("trims", [False, True])
 @pytest.mark.parametrize("names_stop", [False, True])
-@pytest.mark.parametrize("last", ["Answer: \\boxed{7}", "So all of it is 7."])
+# The answer is the last that is marked.
+@pytest.mark.parametrize(("last", "answer"), [("Answer: \\boxed{7}", "7"), ("So all of it is 7.", "3")])
 def test_a_beam_on_a_server_ends_where_its_policy_does_and_pays_for_each_step_once(
-    trims, names_stop, last, monkeypatch
+    trims, names_stop, last, answer, monkeypatch
 ):
     steps = [
         "Part one gives \\boxed{3}.",
@@ -277,6 +278,7 @@ def test_a_beam_on_a_server_ends_where_its_policy_does_and_pays_for_each_step_on
         solution = solve("Q?", policy, ByWord(), method="beam")
         ((ending,),) = policy.complete([Prompt("Q?", steps=steps[:-1], one_step=True)])
     assert (solution.steps, ending.finish) == (list(map(str.strip, steps)), "end")
+    assert solution.answer == answer
     assert solution.generated_tokens < (1.6 if names_stop else 2) * len(whole.split())
 
 
